@@ -34,7 +34,7 @@ if torch_root == ''
     endif
     if torch_root == ''
         error(
-            'libtorch was not found. Install torch 2.14 for python3 first, or pass -Dlibtorch=DIR.',
+            'libtorch was not found. Run `pip install torch` first, or pass -Dlibtorch=DIR.',
             'With uv or python -m build, turn build isolation off.',
         )
     endif
@@ -55,11 +55,25 @@ foreach part : ['MAJOR', 'MINOR', 'PATCH']
         args: torch_cpp_args,
     )
 endforeach
+torch_minor = torch_version[0] + '.' + torch_version[1]
 torch_version = '.'.join(torch_version)
-if not torch_version.startswith('2.14.')
-    error(f'Batchlift supports libtorch 2.14.x, but @torch_root@ has @torch_version@.')
+tried_versions = import('fs').read('packaging/torch-versions.txt').split()
+oldest_torch = tried_versions[0]
+newest_torch = tried_versions[-1]
+if torch_minor.version_compare('<' + oldest_torch)
+    error(
+        f'Batchlift needs libtorch @oldest_torch@ or later, but @torch_root@ has @torch_version@.',
+        f'Run `pip install --upgrade "torch>=@oldest_torch@"`, or pass -Dlibtorch=DIR with a newer one.',
+    )
 endif
-summary('libtorch', f'@torch_version@ in @torch_root@')
+torch_tried = torch_minor in tried_versions
+if not torch_tried
+    warning(
+        f'libtorch @torch_version@ is untried: the newest that Batchlift was tested with is @newest_torch@.',
+        'The build goes on if a short self-check passes.',
+    )
+endif
+summary('libtorch', f'@torch_version@ in @torch_root@' + (torch_tried ? '' : ' (untried)'))
 
 torch_lib = torch_root / 'lib'
 torch_dep = declare_dependency(
@@ -79,6 +93,26 @@ dependency_rpath = ':'.join(dependency_folders)
 
 subdir('runtime')
 subdir('rules')
+
+# The whole runtime with its inner headers, for the coverage tool and the tests.
+batchlift_internal_dep = declare_dependency(
+    link_whole: [runtime_lib, rules_lib],
+    include_directories: [public_include, inner_include],
+    sources: ops_header,
+    dependencies: [torch_dep, jansson_dep, system_deps],
+)
+
+self_check = executable(
+    'self-check',
+    'packaging/self_check.c',
+    dependencies: batchlift_internal_dep,
+    build_by_default: false,
+)
+# What the library and the Python module wait for.
+gates = []
+if not torch_tried
+    gates += custom_target(output: 'self-check.txt', command: [self_check, torch_version], capture: true)
+endif
 
 library_link_args = [
     '-Wl,-z,nodelete',  # libtorch keeps pointers to the hooks
@@ -103,7 +137,7 @@ batchlift_lib = shared_library(
     link_whole: [runtime_lib, rules_lib],
     dependencies: [torch_dep, jansson_dep, system_deps],
     link_args: library_link_args,
-    link_depends: 'packaging/exports.map',
+    link_depends: ['packaging/exports.map', gates],
     link_language: 'cpp',
     version: meson.project_version(),
     install: true,
@@ -120,14 +154,6 @@ batchlift_dep = declare_dependency(
 
 # The same with libtorch's own headers, for batchlift.hpp.
 batchlift_cpp_dep = declare_dependency(compile_args: torch_cpp_args, dependencies: [batchlift_dep, torch_dep])
-
-# The whole runtime with its inner headers, for the coverage tool and the tests.
-batchlift_internal_dep = declare_dependency(
-    link_whole: [runtime_lib, rules_lib],
-    include_directories: [public_include, inner_include],
-    sources: ops_header,
-    dependencies: [torch_dep, jansson_dep, system_deps],
-)
 
 subdir('packaging')
 subdir('runtime/mpi')

@@ -6,6 +6,7 @@ shim_lib = static_library(
     'aten/allocator.cpp',
     'aten/autograd.cpp',
     'aten/direct.cpp',
+    'aten/hooks.cpp',
     'aten/ops.cpp',
     'aten/tensor.cpp',
     'aten/wrapper.cpp',

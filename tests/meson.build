@@ -60,6 +60,7 @@ foreach source : test_sources
 endforeach
 
 test('quickstart', quickstart, args: digits_file, timeout: 300)
+test('self-check', self_check, args: torch_version)
 test('newton', newton)
 test('ensemble', ensemble, args: digits_file, timeout: 300)
 test('tour', tour, workdir: meson.current_build_dir(), timeout: 300)

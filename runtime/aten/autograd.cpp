@@ -1,5 +1,6 @@
 // Entry points to libtorch's reverse and forward mode.
 #include "aten/common.hpp"
+#include "aten/compat.hpp"
 
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/utils.h>
@@ -125,7 +126,7 @@ bool shim_attach_pullback(size_t input_count, shim_tensor *const *inputs, size_t
     return guarded([&] {
         std::shared_ptr<void> owned(context, release);
         const auto node =
-            c10::make_intrusive<Pullback>(edges_of(input_count, inputs), pull, std::move(owned));
+            compat::make_node<Pullback>(edges_of(input_count, inputs), pull, std::move(owned));
         for (const shim_tensor *output : c10::ArrayRef(outputs, output_count))
             autograd::set_history(share(output), node);
     });

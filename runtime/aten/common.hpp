@@ -7,9 +7,10 @@
 
 namespace shim {
 
-// The dispatch keys of the two hooks: one above autograd and one below it.
+// The dispatch keys of the two hooks: one above autograd and one below it. libtorch and its Python
+// module use all the keys below autograd but those of backends.
 constexpr auto front_key = c10::DispatchKey::DeferredInit;
-constexpr auto back_key = c10::DispatchKey::Fake;
+constexpr auto back_key = c10::DispatchKey::FPGA;
 
 extern shim_hooks hooks;
 

@@ -2,9 +2,9 @@
 #include "aten/direct.h"
 
 #include "aten/common.hpp"
+#include "aten/compat.hpp"
 
 #include <ATen/EmptyTensor.h>
-#include <torch/csrc/stable/c/shim.h>
 
 using namespace shim;
 using c10::DispatchKey;
@@ -69,11 +69,11 @@ bool shim_owns_memory(const shim_tensor *tensor) {
 }
 
 int shim_thread_count(void) {
-    uint32_t count = 1;
-    torch_get_num_threads(&count);
-    return static_cast<int>(count);
+    return compat::thread_count();
 }
 
 void shim_parallel(int64_t count, void (*work)(int64_t, int64_t, void *), void *context) {
-    torch_parallel_for(0, count, 1, work, context);
+    // It can only fail to start, for want of memory.
+    if (!guarded([&] { compat::parallel_for(count, work, context); }))
+        work(0, count, context);
 }

@@ -1,7 +1,5 @@
-// Op reflection, boxed calls, and the two dispatcher hooks.
-#include "aten/common.hpp"
-
-#include <ATen/core/dispatch/Dispatcher.h>
+// Op reflection and boxed calls.
+#include "aten/hooks.hpp"
 
 using namespace shim;
 using c10::DispatchKey;
@@ -9,17 +7,7 @@ using c10::DispatchKeySet;
 using c10::IValue;
 using c10::TypeKind;
 
-shim_hooks shim::hooks;
-
 namespace {
-
-const c10::OperatorHandle &handle(const shim_op *op) {
-    return *reinterpret_cast<const c10::OperatorHandle *>(op);
-}
-
-const shim_op *opaque(const c10::OperatorHandle &op) {
-    return reinterpret_cast<const shim_op *>(&op);
-}
 
 c10::Stack &entries(const shim_stack *stack) {
     return *reinterpret_cast<c10::Stack *>(const_cast<shim_stack *>(stack));
@@ -143,6 +131,7 @@ DispatchKey autocast_key(c10::BackendComponent backend) {
 DispatchKeySet autograd_route(const c10::OperatorHandle &op, const c10::Stack &stack) {
     const c10::BackendComponent backend = backend_of(stack);
     const DispatchKeySet excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
+    const auto lock = lock_kernels(op);
     DispatchKeySet route(back_key);
     const DispatchKey autograd = c10::getAutogradKeyFromBackend(backend);
     const auto falls_through = [&](DispatchKey key) {
@@ -158,50 +147,18 @@ DispatchKeySet autograd_route(const c10::OperatorHandle &op, const c10::Stack &s
     return route;
 }
 
+void call_autograd(const c10::OperatorHandle &op, c10::Stack &stack) {
+    const BackHookLease lease(op);
+    op.redispatchBoxed(autograd_route(op, stack), &stack);
+}
+
 void call_plain(const c10::OperatorHandle &op, c10::Stack &stack) {
     const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
     const c10::impl::ForceDispatchKeyGuard unseen(keys.included_.remove(front_key), keys.excluded_);
     op.callBoxed(stack);
 }
 
-void front_hook(const c10::OperatorHandle &op, c10::Stack *stack) {
-    if (!hooks.front(opaque(op), reinterpret_cast<shim_stack *>(stack)))
-        throw_recorded();
-}
-
-void back_hook(const c10::OperatorHandle &op, c10::Stack *stack) {
-    if (!hooks.back(opaque(op), reinterpret_cast<shim_stack *>(stack)))
-        throw_recorded();
-}
-
-struct RemovalListener final : c10::OpRegistrationListener {
-    void onOperatorRegistered(const c10::OperatorHandle &) override {}
-    void onOperatorDeregistered(const c10::OperatorHandle &op) override {
-        hooks.op_removed(opaque(op));
-    }
-};
-
 } // namespace
-
-bool shim_install(const shim_hooks *given) {
-    return guarded([&] {
-        auto &dispatcher = c10::Dispatcher::singleton();
-        for (const DispatchKey key : {front_key, back_key})
-            TORCH_CHECK(!dispatcher.hasBackendFallbackForDispatchKey(key),
-                        "Batchlift needs libtorch's dispatch key ", key,
-                        ", which another library (or a second copy of Batchlift) has taken");
-        hooks = *given;
-        // Never freed: wrappers may outlive any static object.
-        static auto *const registrations = new std::vector<c10::RegistrationHandleRAII>;
-        registrations->push_back(dispatcher.registerFallback(
-            front_key, c10::KernelFunction::makeFromBoxedFunction<&front_hook>(), "Batchlift"));
-        registrations->push_back(dispatcher.registerFallback(
-            back_key, c10::KernelFunction::makeFromBoxedFunction<&back_hook>(), "Batchlift"));
-        registrations->push_back(
-            dispatcher.addRegistrationListener(std::make_unique<RemovalListener>()));
-        install_allocator();
-    });
-}
 
 bool shim_each_op(const char *prefix, bool (*visit)(const shim_op *, void *), void *context) {
     return guarded([&] {
@@ -261,13 +218,12 @@ unsigned shim_op_traits(const shim_op *op) {
         {DispatchKey::Autograd, SHIM_AUTOGRAD_KERNEL}};
     static const std::pair<at::Tag, shim_trait> tags[] = {
         {at::Tag::generated, SHIM_GENERATED},
-        {at::Tag::pointwise, SHIM_POINTWISE},
-        {at::Tag::reduction, SHIM_REDUCTION},
         {at::Tag::nondeterministic_seeded, SHIM_RANDOM},
         {at::Tag::inplace_view, SHIM_IN_PLACE_VIEW},
         {at::Tag::view_copy, SHIM_VIEW_COPY},
         {at::Tag::dynamic_output_shape, SHIM_DYNAMIC_SHAPE}};
     unsigned traits = 0;
+    const auto lock = lock_kernels(handle(op));
     for (const auto &[key, trait] : kernels)
         traits |= handle(op).hasKernelForDispatchKey(key) ? trait : 0;
     for (const auto &[tag, trait] : tags)
@@ -327,8 +283,10 @@ bool shim_read(const shim_stack *stack, size_t index, ptrdiff_t item, shim_value
 
 bool shim_autocasts(const shim_op *op, const shim_tensor *tensor) {
     const DispatchKey key = autocast_key(impl(tensor)->key_set().highestBackendKey());
-    return key != DispatchKey::Undefined && handle(op).hasKernelForDispatchKey(key) &&
-           !handle(op).isKernelFallthroughKernel(key);
+    if (key == DispatchKey::Undefined)
+        return false;
+    const auto lock = lock_kernels(handle(op));
+    return handle(op).hasKernelForDispatchKey(key) && !handle(op).isKernelFallthroughKernel(key);
 }
 
 bool shim_call(const shim_op *op, shim_stack *stack, shim_entry entry) {
@@ -338,7 +296,7 @@ bool shim_call(const shim_op *op, shim_stack *stack, shim_entry entry) {
         if (entry == SHIM_ENTER_PLAIN)
             call_plain(self, args);
         else if (entry == SHIM_ENTER_AUTOGRAD)
-            self.redispatchBoxed(autograd_route(self, args), &args);
+            call_autograd(self, args);
         else if (entry == SHIM_ENTER_AUTOCAST)
             self.callBoxedForDispatchKey(autocast_key(backend_of(args)), args);
         else if (entry == SHIM_ENTER_COMPOSITE)

@@ -38,6 +38,10 @@ const char *shim_last_error(shim_failure *failure);
 /* Sets what is thrown when the running callback returns false. */
 void shim_set_error(const char *message, shim_failure failure);
 
+/* Fails if the loaded libtorch is not of the minor version that the shim was built against. Nothing
+ * else here may be called then, but for the two above. */
+bool shim_check_version(void);
+
 /* Ops ---------------------------------------------------------------------------------------- */
 
 typedef enum shim_type {
@@ -63,12 +67,10 @@ typedef enum shim_trait {
     SHIM_CPU_KERNEL = 1 << 2,
     SHIM_AUTOGRAD_KERNEL = 1 << 3,
     SHIM_GENERATED = 1 << 4, /* this and the rest are libtorch's tags */
-    SHIM_POINTWISE = 1 << 5,
-    SHIM_REDUCTION = 1 << 6,
-    SHIM_RANDOM = 1 << 7,
-    SHIM_IN_PLACE_VIEW = 1 << 8,
-    SHIM_VIEW_COPY = 1 << 9,
-    SHIM_DYNAMIC_SHAPE = 1 << 10
+    SHIM_RANDOM = 1 << 5,
+    SHIM_IN_PLACE_VIEW = 1 << 6,
+    SHIM_VIEW_COPY = 1 << 7,
+    SHIM_DYNAMIC_SHAPE = 1 << 8
 } shim_trait;
 
 /* The strings last until this thread's next shim_op_describe. */

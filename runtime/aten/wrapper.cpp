@@ -1,5 +1,6 @@
 // The wrapper tensor: one example's metadata, and a payload that the core understands.
 #include "aten/common.hpp"
+#include "aten/compat.hpp"
 
 #include <typeinfo>
 
@@ -62,17 +63,17 @@ public:
         return storage_;
     }
 
-    c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion &,
-                                                           bool) const override {
+    c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion &counter,
+                                                           bool may_reshape) const override {
+        // `.data` means no history at any level.
+        if (compat::copies_for_data(*this, counter, may_reshape))
+            return at::Tensor(twin()).detach().getIntrusivePtr();
         return twin();
     }
 
-    c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion &&,
+    c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion &&counter,
                                                            bool may_reshape) const override {
-        // Only variable_data() (`.data`) asks for this, and means no history at any level.
-        if (!may_reshape)
-            return at::Tensor(twin()).detach().getIntrusivePtr();
-        return twin();
+        return shallow_copy_and_detach(counter, may_reshape);
     }
 
     void shallow_copy_from(const c10::intrusive_ptr<TensorImpl> &) override {

@@ -10,6 +10,17 @@ static bl_value copy_leaf(bl_value leaf, void *format) {
     return is_tensor(leaf) ? bl_clone(leaf, (const char *)format) : leaf;
 }
 
+/* Whether an op's out= form computes in the dtype of that tensor, unless it is given another. */
+static bool accumulates(const op_record *op) {
+    static const char *const stems[] = {
+        "sum",    "nansum", "mean", "prod", "norm", "linalg_vector_norm", "linalg__powsum",
+        "cumsum", "cumprod"};
+    for (size_t i = 0; i < COUNT_OF(stems); i++)
+        if (strcmp(op->stem, stems[i]) == 0)
+            return true;
+    return false;
+}
+
 /* A factory takes from the out= tensor what its functional form has options for. */
 static void take_options(const batch_call *c, bl_value *args) {
     const op_record *base = c->op->base;
@@ -17,8 +28,7 @@ static void take_options(const batch_call *c, bl_value *args) {
     int dtype = op_param_index(base, "dtype"), device = op_param_index(base, "device");
     bool magnitude = is_complex(c->given[0]) && !is_complex(out); /* as for a norm */
     if (dtype >= 0 && is_none(args[dtype]) && is_tensor(out) && !magnitude &&
-        (op_param_index(c->op, "dtype") < 0 || base->traits & SHIM_REDUCTION ||
-         strncmp(base->stem, "cum", 3) == 0))
+        (op_param_index(c->op, "dtype") < 0 || accumulates(base)))
         args[dtype] = bl_dtype_of(out);
     if (device >= 0 && is_none(args[device]) && is_tensor(out))
         args[device] = bl_device_of(out);

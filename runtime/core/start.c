@@ -30,6 +30,8 @@ static const shim_hooks hooks = {
 };
 
 static bl_value start(void) {
+    if (!shim_check_version())
+        return fail_from_shim();
     TRY(catalog_load());
     registry_link();
     return shim_install(&hooks) ? BL_NONE : fail_from_shim();

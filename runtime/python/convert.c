@@ -5,10 +5,7 @@
  */
 #include "module.h"
 
-/* libtorch's C shim, whose own headers are C++. Zero is success. */
-int32_t torch_tensor_from_pyobject(void *object, struct AtenTensorOpaque **handle);
-int32_t torch_tensor_to_pyobject(struct AtenTensorOpaque *handle, void *type, void **object);
-int32_t aoti_torch_delete_tensor_object(struct AtenTensorOpaque *handle);
+#include "aten/python.h"
 
 static PyTypeObject *tensor_type;
 static PyObject *travelling; /* the objects that the library holds, by their handles' bits */
@@ -78,15 +75,6 @@ static bl_value traveller_value(PyObject *object) {
     return self->key ? value : raised();
 }
 
-static bl_value tensor_value(PyObject *object) {
-    struct AtenTensorOpaque *handle = NULL;
-    if (torch_tensor_from_pyobject(object, &handle) != 0)
-        return bl_error("libtorch cannot read the tensor: is it the libtorch that torch uses?");
-    bl_value value = bl_from_aten(handle);
-    aoti_torch_delete_tensor_object(handle);
-    return value;
-}
-
 /* NULL for a string that C cannot hold. */
 static const char *c_string(PyObject *object) {
     Py_ssize_t length = 0;
@@ -120,7 +108,7 @@ static bl_value container_value(PyObject *object, int depth) {
 
 static bl_value convert(PyObject *object, int depth) {
     if (PyObject_TypeCheck(object, tensor_type))
-        return tensor_value(object);
+        return shim_from_python(object, sizeof(PyObject));
     if (PyTuple_CheckExact(object) || PyDict_CheckExact(object))
         return depth > BL_MAX_TREE_DEPTH ? bl_error("the containers are nested too deep")
                                          : container_value(object, depth);
@@ -152,13 +140,8 @@ bl_value to_value(PyObject *object) {
 }
 
 static PyObject *tensor_object(bl_value tensor) {
-    struct AtenTensorOpaque *handle = bl_to_aten(tensor);
-    if (!handle)
-        return PyErr_NoMemory();
-    void *object = NULL;
-    bool converted = torch_tensor_to_pyobject(handle, NULL, &object) == 0;
-    aoti_torch_delete_tensor_object(handle);
-    return converted ? object : raise_error(bl_error("libtorch cannot hand the tensor to Python"));
+    PyObject *object = shim_to_python(tensor);
+    return object ? object : raise_error(bl_error("libtorch cannot hand the tensor to Python"));
 }
 
 static PyObject *container_object(bl_value container) {

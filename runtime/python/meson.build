@@ -8,6 +8,7 @@ endif
 
 if python_dep.found()
     extension_sources = files(
+        '../aten/python.cpp',
         'bindings.c',
         'call.c',
         'convert.c',

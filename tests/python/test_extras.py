@@ -1,10 +1,13 @@
 """The report, the checker and rules for custom ops."""
 
+import gc
+
 import batchlift
 import pytest
 import torch
 from batchlift import check, register_batching_rule, report, vmap
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 NAME = "batchlift_tests::shifted"
 
@@ -48,3 +51,29 @@ def test_check_names_the_op_that_differs():
 def test_check_finds_a_wrong_derivative():
     with pytest.raises(batchlift.Error, match="finite differences"):
         check(lambda x: x * x.detach(), torch.randn(2, 3))
+
+
+class PassingOn(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
+def test_a_custom_op_can_be_defined_again_after_a_derivative():
+    x = torch.ones(2)
+    for factor in (2.0, 3.0, 4.0):
+
+        @torch.library.custom_op("batchlift_tests::scaled", mutates_args=())
+        def scaled(x: torch.Tensor) -> torch.Tensor:
+            return x * factor  # noqa: B023
+
+        scaled.register_autograd(lambda ctx, cotangent, factor=factor: cotangent * factor)
+        gradient = batchlift.grad(lambda x, op=scaled: op(x).sum())(x)
+        gc.collect()
+        with PassingOn():
+            assert torch.equal(scaled(x), gradient)
+
+
+def test_composites_still_take_onednn_tensors():
+    x = torch.ones(2, 2)
+    batchlift.grad(lambda x: torch.nn.functional.linear(x, x).sum())(x)
+    assert torch.equal(torch.nn.functional.linear(x.to_mkldnn(), x.to_mkldnn()).to_dense(), x @ x)

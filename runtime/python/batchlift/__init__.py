@@ -3,6 +3,8 @@
 # These rearrange a module's tensors in plain Python, so they serve as they are.
 from torch.func import functional_call, replace_all_batch_norm_modules_, stack_module_state
 
+# This one goes first: it checks that the extension can be loaded.
+from . import _libtorch  # noqa: F401  # isort: skip
 from . import _host
 from ._clipping import clipped_grad, grad_norms
 from ._collectives import (

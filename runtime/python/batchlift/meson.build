@@ -12,6 +12,7 @@ package_files = [
     '_function.py',
     '_host.py',
     '_indexing.py',
+    '_libtorch.py',
     '_native.pyi',
     '_settings.py',
     '_transforms.py',
@@ -21,6 +22,14 @@ package_files = [
 foreach name : package_files
     import('fs').copyfile(name)
 endforeach
+
+configure_file(
+    output: 'libtorch.json',
+    output_format: 'json',
+    configuration: {'version': torch_version, 'tried': torch_tried, 'newest_tried': newest_torch},
+    install_dir: python.get_install_dir(pure: false, subdir: 'batchlift'),
+    install_tag: 'python-runtime',
+)
 
 extension_rpath = dependency_rpath
 if not get_option('wheel')
@@ -34,7 +43,10 @@ endif
 python.extension_module(
     '_native',
     extension_sources,
+    cpp_args: torch_cpp_args,
+    include_directories: inner_include,
     dependencies: [batchlift_dep, torch_dep, python_dep],
+    link_depends: gates,
     install: true,
     install_rpath: extension_rpath,
     subdir: 'batchlift',
