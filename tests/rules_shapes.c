@@ -17,8 +17,8 @@ TEST(no_op_reaches_across_scalar_examples) {
 FUNCTION(channels_last) {
     bl_value y = bl_contiguous(ARG(0), "channels_last");
     bl_value kept = bl_zeros_like(bl_clone(y)), plain = bl_contiguous(y);
-    ck_assert(bl_as_int(bl_is_contiguous_memory_format(y, "channels_last")));
-    ck_assert(bl_as_int(bl_is_contiguous_memory_format(kept, "channels_last")));
+    ck_assert(meta_of(bl_permute(y, BL_TUPLE(0, 2, 3, 1))).contiguous);
+    ck_assert(meta_of(bl_permute(kept, BL_TUPLE(0, 2, 3, 1))).contiguous);
     ck_assert(meta_of(plain).contiguous);
     return y;
 }

@@ -56,8 +56,8 @@ static bl_value integers_below(batch_call *c) {
     bl_value fits =
         is_floating(dtype) ? bl_ge(largest, 0) : bl_eq(cast(bl_abs(largest), dtype), largest);
     TRY(require_all(fits, "high must be positive, and within the range of the dtype"));
-    bl_value bits = bl_randint_like_generator(batched(c, "self"), INT64_MAX, arg(c, "generator"),
-                                              BL_INT64, BL_DEFAULT, arg(c, "device"));
+    bl_value blank = bl_empty_like(batched(c, "self"), BL_INT64, BL_DEFAULT, arg(c, "device"));
+    bl_value bits = bl_random_to(blank, INT64_MAX, arg(c, "generator"));
     return cast(bl_remainder(bits, pad_rank(high, example_rank(c, "self"))), dtype);
 }
 
