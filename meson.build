@@ -147,6 +147,7 @@ batchlift_lib = shared_library(
 # The public API, for users' programs.
 batchlift_dep = declare_dependency(
     link_with: batchlift_lib,
+    link_args: '-Wl,-rpath-link,' + torch_lib,  # conda's linker would look in its own prefix first
     include_directories: public_include,
     sources: ops_header,
     dependencies: system_deps,
