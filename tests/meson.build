@@ -10,6 +10,7 @@ test_sources = files(
     'coverage_reports.c',
     'coverage_samples.c',
     'coverage_support.c',
+    'argument_names.c',
     'benchmark.c',
     'clipping.c',
     'collectives.c',

@@ -16,7 +16,7 @@ static void fold_inputs(batch_call *c) {
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         set_arg(c, names[i], fold_heads(batched(c, names[i])));
     }
-    if (!has_arg(c, "attn_mask")) {
+    if (!is_given(c, "attn_mask")) {
         return;
     }
     bool spans_n = example_rank(c, "attn_mask") == 4 && bl_size(example(c, "attn_mask"), 0) != 1;
@@ -33,7 +33,7 @@ static void fold_inputs(batch_call *c) {
 static bool aligned(const batch_call *c) {
     int64_t rank = example_rank(c, "query");
     if (rank > 4 || example_rank(c, "key") != rank || example_rank(c, "value") != rank ||
-        (has_arg(c, "attn_mask") && example_rank(c, "attn_mask") > rank)) {
+        (is_given(c, "attn_mask") && example_rank(c, "attn_mask") > rank)) {
         return false;
     }
     int64_t n = bl_size(example(c, "query"), 0);
@@ -54,12 +54,12 @@ static bl_value attention(batch_call *c) {
  * the alignment that its kernels ask for. */
 static bl_value fused(batch_call *c) {
     static const char *const saved[] = {"grad_out", "grad_out_", "out", "logsumexp"};
-    if (arg_float(c, "dropout_p") != 0 || has_arg(c, "attn_bias") || !aligned(c)) {
+    if (arg_float(c, "dropout_p") != 0 || is_given(c, "attn_bias") || !aligned(c)) {
         return DECLINE;
     }
     fold_inputs(c);
     for (size_t i = 0; i < COUNT_OF(saved); i++) {
-        if (has_arg(c, saved[i])) {
+        if (is_given(c, saved[i])) {
             set_arg(c, saved[i], fold_batch(batched(c, saved[i]), 0));
         }
     }

@@ -31,7 +31,7 @@ static int64_t item_int(bl_value integers, int index) {
 
 /* A setting may be left out, or be one number that stands for all spatial dims. */
 static bl_value setting(const batch_call *c, const char *name, int64_t otherwise) {
-    dims values = dims_of(arg(c, name));
+    dims values = dims_of(takes(c, name) ? arg(c, name) : BL_NONE);
     int64_t repeated = values.count > 0 ? values.at[0] : otherwise;
     int64_t count = example_rank(c, "weight") - 2;
     while (values.count < count)
@@ -46,8 +46,8 @@ static geometry geometry_of(const batch_call *c) {
         .dilation = setting(c, "dilation", 1),
         .output_padding = setting(c, "output_padding", 0),
         .transposed =
-            has_arg(c, "transposed") ? arg_int(c, "transposed") : has_arg(c, "output_padding"),
-        .groups = has_arg(c, "groups") ? arg_int(c, "groups") : 1,
+            takes(c, "transposed") ? arg_int(c, "transposed") : takes(c, "output_padding"),
+        .groups = takes(c, "groups") ? arg_int(c, "groups") : 1,
     };
 }
 
@@ -99,7 +99,7 @@ static bool has_usual_weight(const batch_call *c) {
 static bl_value convolution(batch_call *c) {
     if (!has_usual_weight(c))
         return DECLINE;
-    const char *input = has_arg(c, "input") ? "input" : "self";
+    const char *input = takes(c, "input") ? "input" : "self";
     geometry g = geometry_of(c);
     operand x = operand_of(c, input);
     operand weight = operand_of(c, "weight");
@@ -276,7 +276,7 @@ static bl_value convolution_backward(batch_call *c) {
         return DECLINE;
     geometry g = geometry_of(c);
     operand grad = operand_of(c, "grad_output");
-    operand x = operand_of(c, has_arg(c, "input") ? "input" : "self");
+    operand x = operand_of(c, takes(c, "input") ? "input" : "self");
     operand weight = operand_of(c, "weight");
     /* Some backends give more than the mask asks for, so the loop's results decide. */
     bl_value results[] = {BL_NONE, BL_NONE, BL_NONE};

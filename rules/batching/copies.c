@@ -6,7 +6,8 @@ static bl_value overwrite(batch_call *c) {
     bl_value self = batched(c, "self");
     bl_value source = broadcastable(c, c->op->params[1].name, example_rank(c, "self"));
     if (is_in_place(c))
-        return bl_copy_(self, source, arg_int(c, "non_blocking") ? bl_bool(true) : BL_DEFAULT);
+        return bl_copy_(self, source,
+                        takes(c, "non_blocking") ? arg(c, "non_blocking") : BL_DEFAULT);
     return bl__to_copy(bl_expand(source, bl_shape(self)), bl_dtype_of(self), BL_DEFAULT,
                        bl_device_of(self), BL_DEFAULT, BL_DEFAULT, "contiguous_format");
 }

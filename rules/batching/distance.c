@@ -3,13 +3,12 @@
 
 /* The leading dims of the two sets of points broadcast. The backward kernel wants dense inputs. */
 static bl_value cdist(batch_call *c) {
-    static const char *const names[] = {"x1", "x2", "grad_output", "cdist"};
     int64_t rank = example_rank(c, "x1");
     if (example_rank(c, "x2") > rank)
         rank = example_rank(c, "x2");
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (has_arg(c, names[i]))
-            set_arg(c, names[i], bl_contiguous(pad_rank(batched(c, names[i]), rank)));
+    for (int i = 0; i < c->op->param_count; i++)
+        if (is_tensor(c->args[i]))
+            c->args[i] = bl_contiguous(pad_rank(batched(c, c->op->params[i].name), rank));
     return fit(c, forward(c));
 }
 
@@ -40,8 +39,9 @@ static bl_value square_form(bl_value pairs, bl_value positions, int64_t n) {
 static bl_value pdist_backward(batch_call *c) {
     bl_value x = bl_contiguous(batched(c, "self")), positions = pair_positions(x);
     int64_t n = bl_size(x, 1);
-    return bl__cdist_backward(square_form(batched(c, "grad_output"), positions, n), x, x,
-                              arg(c, "p"), square_form(batched(c, "pdist"), positions, n));
+    bl_value grad = batched(c, takes(c, "grad") ? "grad" : "grad_output");
+    return bl__cdist_backward(square_form(grad, positions, n), x, x, arg(c, "p"),
+                              square_form(batched(c, "pdist"), positions, n));
 }
 
 static const batching_entry table[] = {

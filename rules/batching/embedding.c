@@ -141,13 +141,12 @@ static bl_value embedding_bag(batch_call *c) {
 static bl_value given_bags(const batch_call *c) {
     bl_value bags = arg(c, "offset2bag");
     int64_t count = bl_numel(arg(c, "indices"));
-    return bl_numel(bags) == count || !has_arg(c, "offsets")
-               ? bags
-               : segments_of(arg(c, "offsets"), count);
+    return bl_numel(bags) == count || !takes(c, "offsets") ? bags
+                                                           : segments_of(arg(c, "offsets"), count);
 }
 
 static bl_value embedding_bag_backward(batch_call *c) {
-    if (arg_int(c, "sparse"))
+    if (takes(c, "sparse") && arg_int(c, "sparse"))
         return fail("a sparse gradient cannot be batched; use sparse=False");
     bl_value grad = arg(c, "grad"), sizes = bl_unsqueeze(arg(c, "bag_size"), 1);
     if (arg_int(c, "mode") == BAG_MAX) {

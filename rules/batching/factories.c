@@ -47,7 +47,7 @@ static bl_value evenly_spaced(batch_call *c) {
         bl_value backwards = bl_add(end, bl_mul(step, bl_sub(at, steps - 1)));
         points = bl_where(bl_lt(at, steps / 2), forwards, backwards);
     }
-    if (has_arg(c, "base"))
+    if (takes(c, "base"))
         points = bl_pow(arg(c, "base"), points);
     return bl_expand(cast(points, dtype), BL_TUPLE(c->size, steps));
 }

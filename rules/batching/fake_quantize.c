@@ -11,14 +11,14 @@ static bl_value channel_values(const batch_call *c, const char *name, int64_t co
 }
 
 static bl_value per_channel(batch_call *c) {
-    if (!has_own_parameters(c) && !has_arg(c, "grad")) {
+    if (!has_own_parameters(c) && !takes(c, "grad")) {
         set_arg(c, "axis", bl_int(arg_int(c, "axis") + (arg_int(c, "axis") >= 0)));
         return forward(c);
     }
     int64_t axis = wrap_dim(arg_int(c, "axis"), example_rank(c, "self"));
     int64_t channels = bl_size(example(c, "self"), axis);
     set_arg(c, "self", fold_batch(batched(c, "self"), axis));
-    if (has_arg(c, "grad"))
+    if (takes(c, "grad"))
         set_arg(c, "grad", fold_batch(batched(c, "grad"), axis));
     set_arg(c, "scale", channel_values(c, "scale", channels));
     set_arg(c, "zero_point", channel_values(c, "zero_point", channels));
@@ -27,13 +27,13 @@ static bl_value per_channel(batch_call *c) {
         return split_batch(c, results, axis);
     /* The mask is shaped like the input; the parameters' gradients have one dim. */
     bl_value first = split_batch(c, bl_at(results, 0), axis);
-    if (!has_arg(c, "grad"))
+    if (!takes(c, "grad"))
         return BL_TUPLE(first, split_batch(c, bl_at(results, 1), axis));
     return fit(c, BL_TUPLE(first, bl_at(results, 1), bl_at(results, 2)));
 }
 
 static bl_value learnable_per_tensor(batch_call *c) {
-    if (!has_own_parameters(c) && !has_arg(c, "grad"))
+    if (!has_own_parameters(c) && !takes(c, "grad"))
         return forward(c);
     /* The per-tensor kernels work at single precision on any smaller dtype. */
     bl_value dtype = bl_promote_types(bl_dtype_of(arg(c, "self")), BL_FLOAT32);
@@ -41,7 +41,7 @@ static bl_value learnable_per_tensor(batch_call *c) {
     bl_value scale = cast(channel_values(c, "scale", 1), BL_FLOAT32);
     bl_value zero = cast(channel_values(c, "zero_point", 1), BL_FLOAT32);
     bl_value low = arg(c, "quant_min"), high = arg(c, "quant_max");
-    if (!has_arg(c, "grad"))
+    if (!takes(c, "grad"))
         return fit(c, bl__fake_quantize_learnable_per_channel_affine(x, scale, zero, 0, low, high,
                                                                      factor));
     return fit(c, bl__fake_quantize_learnable_per_channel_affine_backward(

@@ -47,7 +47,7 @@ static bl_value histc(batch_call *c) {
 /* The edges of equal bins for one coordinate of the points, over the range given or found. */
 static bl_value even_edges(const batch_call *c, bl_value x, size_t coordinate, int64_t bins) {
     bl_value dtype = bl_dtype_of(x), device = bl_device_of(x);
-    if (has_arg(c, "range")) {
+    if (is_given(c, "range")) {
         double low = bl_as_float(bl_at(arg(c, "range"), 2 * coordinate));
         double high = bl_as_float(bl_at(arg(c, "range"), 2 * coordinate + 1));
         double margin = low == high ? 0.5 : 0;

@@ -19,7 +19,7 @@ static int64_t problem_rank(const batch_call *c, const char *name) {
 /* The batch as one more stack dim. Some kernels factorise the transpose of a contiguous matrix,
  * which their derivatives rely on, so a stack is contiguous if its examples are. */
 static bl_value stacked(const batch_call *c, const char *name) {
-    bool keep_layout = op_param_index(c->op, "A") >= 0 && meta_of(example(c, name)).contiguous;
+    bool keep_layout = takes(c, "A") && meta_of(example(c, name)).contiguous;
     return keep_layout ? bl_contiguous(batched(c, name)) : batched(c, name);
 }
 
@@ -78,7 +78,7 @@ static bl_value solve_shared(batch_call *c, const char *sides) {
             rank = bl_rank(c->given[i]);
         }
     }
-    int64_t dim = has_arg(c, "left") && !arg_int(c, "left") ? rank - 2 : rank - 1;
+    int64_t dim = takes(c, "left") && !arg_int(c, "left") ? rank - 2 : rank - 1;
     set_arg(c, sides, fold_batch(pad_rank(arg(c, sides), rank), dim));
     bl_value results = forward(c);
     TRY(results);
@@ -180,6 +180,7 @@ static bl_value cov(batch_call *c) {
 
 static const batching_entry table[] = {
     {"linalg_cholesky_ex", OVER_MATRICES},
+    {"cholesky", OVER_MATRICES},
     {"cholesky_inverse", OVER_MATRICES},
     {"linalg_inv_ex", OVER_MATRICES},
     {"linalg_lu", OVER_MATRICES},

@@ -45,7 +45,7 @@ static bl_value elementwise_loss_backward(batch_call *c) {
 static bl_value binary_cross_entropy(batch_call *c) {
     if (!bl_same(bl_shape(example(c, "self")), bl_shape(example(c, "target"))))
         return DECLINE;
-    return has_arg(c, "grad_output") ? elementwise_loss_backward(c) : elementwise_loss(c);
+    return takes(c, "grad_output") ? elementwise_loss_backward(c) : elementwise_loss(c);
 }
 
 /* Losses over rows of class scores: self is [N, C, ...], or [C] for a single row -------------- */
@@ -93,7 +93,7 @@ static bl_value weight_of_terms(const batch_call *c) {
 
 /* The kernels take one set of class weights, so the examples' own scale `terms` instead. */
 static bl_value take_mapped_weight(batch_call *c) {
-    if (!is_mapped(c, "weight"))
+    if (!takes(c, "weight") || !is_mapped(c, "weight"))
         return BL_NONE;
     bl_value weights = weight_of_terms(c);
     set_arg(c, "weight", BL_NONE);

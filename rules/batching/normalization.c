@@ -139,7 +139,7 @@ static bl_value group_norm(batch_call *c) {
     if (bl_rank(input) < 2 || bl_size(input, 0) != arg_int(c, "N") ||
         bl_size(input, 1) != arg_int(c, "C"))
         return DECLINE;
-    if (maps_only_input(c) && !has_arg(c, "grad_out")) {
+    if (maps_only_input(c) && !takes(c, "grad_out")) {
         set_arg(c, "input", bl_contiguous(fold_batch(arg(c, "input"), 0)));
         set_arg(c, "N", bl_int(c->size * arg_int(c, "N")));
         return fit(c, forward(c));
@@ -219,7 +219,7 @@ static bl_value instance_norm(batch_call *c) {
 
 /* Each slice of v along `dim` has a norm of its own, and g holds one factor for each. */
 static bl_value weight_norm(batch_call *c) {
-    bool backward = has_arg(c, "saved_v");
+    bool backward = takes(c, "saved_v");
     const char *v = backward ? "saved_v" : "v";
     int64_t dim = arg_int(c, "dim");
     dims factors = sizes_of(example(c, v));

@@ -50,7 +50,7 @@ static bl_value check_flags(batch_call *c) {
 
 static bl_value assert_async(batch_call *c) {
     set_arg(c, "self", bl_all_default(arg(c, "self")));
-    if (has_arg(c, "dep_token") && !is_mapped(c, "dep_token"))
+    if (takes(c, "dep_token") && !is_mapped(c, "dep_token"))
         share_result(c, 0);
     return forward(c);
 }

@@ -27,9 +27,13 @@ static bl_value blank_example(const batch_call *c, const char *name) {
     return bl_select(unpermute(blank, &order), 0, 0);
 }
 
+static bl_value generator_of(const batch_call *c) {
+    return takes(c, "generator") ? arg(c, "generator") : BL_NONE;
+}
+
 /* Numbers in 0..1, from the op's generator. */
 static bl_value draw_uniform(const batch_call *c, bl_value shape, bl_value dtype, bl_value like) {
-    return bl_rand_generator(shape, arg(c, "generator"), dtype, BL_DEFAULT, bl_device_of(like));
+    return bl_rand_generator(shape, generator_of(c), dtype, BL_DEFAULT, bl_device_of(like));
 }
 
 static bl_value draw_for_each(batch_call *c) {
@@ -57,17 +61,17 @@ static bl_value integers_below(batch_call *c) {
         is_floating(dtype) ? bl_ge(largest, 0) : bl_eq(cast(bl_abs(largest), dtype), largest);
     TRY(require_all(fits, "high must be positive, and within the range of the dtype"));
     bl_value blank = bl_empty_like(batched(c, "self"), BL_INT64, BL_DEFAULT, arg(c, "device"));
-    bl_value bits = bl_random_to(blank, INT64_MAX, arg(c, "generator"));
+    bl_value bits = bl_random_to(blank, INT64_MAX, generator_of(c));
     return cast(bl_remainder(bits, pad_rank(high, example_rank(c, "self"))), dtype);
 }
 
 /* The op takes only the shape and dtype of `self`, or overwrites it. */
 static bl_value sample_like(batch_call *c) {
-    if (is_mapped(c, "high"))
+    if (takes(c, "high") && is_mapped(c, "high"))
         return integers_below(c);
     bl_value self = batched(c, "self");
     if (!draws_once(c)) {
-        if (op_param_index(c->op, "memory_format") >= 0)
+        if (takes(c, "memory_format"))
             return batch_like(c);
         set_arg(c, "self", self);
         return forward(c);
@@ -87,7 +91,7 @@ static bl_value randperm(batch_call *c) {
 
 /* The probabilities are `p`, or else `self`. */
 static bl_value bernoulli(batch_call *c) {
-    const char *name = has_arg(c, "p") ? "p" : "self";
+    const char *name = takes(c, "p") ? "p" : "self";
     bl_value self = batched(c, "self"), shape = bl_shape(example(c, "self"));
     int64_t rank = example_rank(c, "self");
     if (example_rank(c, name) > rank || !is_floating(arg(c, name)))
@@ -291,6 +295,7 @@ static const batching_entry table[] = {
     {"_philox_key_fold_in", OVER_LEADING},
     {"_philox_key_fold_in.Tensor", CUSTOM(key_fold_in)},
     {"_philox_uniform", CUSTOM_OR_IN_PLACE(keyed_sample)},
+    {"_philox_randint", CUSTOM_OR_IN_PLACE(keyed_sample)},
     {"_philox_normal", CUSTOM_OR_IN_PLACE(keyed_sample)},
 };
 BATCHING_RULES(table);

@@ -44,6 +44,7 @@ static const batching_entry table[] = {
     {"_upsample_bilinear2d_aa", FOLDED(4)},
     {"_upsample_bicubic2d_aa", FOLDED(4)},
     {"_upsample_lanczos2d_aa", FOLDED(4)},
+    {"_upsample_inter_area2d", FOLDED(4)},
     {"upsample_nearest1d_backward", FOLDED_WITH("input_size")},
     {"upsample_nearest2d_backward", FOLDED_WITH("input_size")},
     {"upsample_nearest3d_backward", FOLDED_WITH("input_size")},

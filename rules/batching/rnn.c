@@ -13,12 +13,13 @@ static bl_value separate(const batch_call *c, bl_value x, int64_t dim) {
 }
 
 static bl_value layers(batch_call *c) {
-    bool packed = has_arg(c, "data");
+    bool packed = takes(c, "data");
     const char *input = packed ? "data" : "input";
     bool same_dropout =
         arg_int(c, "train") && arg_float(c, "dropout") != 0 && c->randomness == BL_RANDOMNESS_SAME;
-    if (is_mapped(c, "params") || is_mapped(c, "batch_sizes") || same_dropout || c->size == 0 ||
-        example_rank(c, input) != (packed ? 2 : 3) || bl_numel(example(c, input)) == 0) {
+    if (is_mapped(c, "params") || (packed && is_mapped(c, "batch_sizes")) || same_dropout ||
+        c->size == 0 || example_rank(c, input) != (packed ? 2 : 3) ||
+        bl_numel(example(c, input)) == 0) {
         return DECLINE;
     }
     int64_t dim = packed || arg_int(c, "batch_first") ? 0 : 1;

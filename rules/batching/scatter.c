@@ -31,9 +31,9 @@ static bl_value by_element(batch_call *c) {
     set_arg(c, "dim", bl_int(batched_dim(c)));
     set_arg(c, "self", self);
     set_arg(c, "index", at_least_1d(c, "index"));
-    if (has_arg(c, "src"))
+    if (takes(c, "src"))
         set_arg(c, "src", at_least_1d(c, "src"));
-    if (has_arg(c, "sparse_grad"))
+    if (takes(c, "sparse_grad"))
         set_arg(c, "sparse_grad", bl_bool(false));
     return example_rank(c, "self") > 0 && example_rank(c, "index") > 0 ? forward(c)
                                                                        : fit(c, forward(c));
@@ -43,7 +43,7 @@ static bl_value by_element(batch_call *c) {
 static bl_value with_shared_index(batch_call *c) {
     set_arg(c, "dim", bl_int(batched_dim(c)));
     set_arg(c, "self", at_least_1d(c, "self"));
-    if (has_arg(c, "source"))
+    if (takes(c, "source"))
         set_arg(c, "source", at_least_1d(c, "source"));
     return fit(c, forward(c));
 }
@@ -65,13 +65,14 @@ static bl_value index_update(batch_call *c) {
     if (!is_mapped(c, "index"))
         return with_shared_index(c);
     bl_value self = at_least_1d(c, "self"), source = at_least_1d(c, "source");
-    bl_value index = spread_index(c, self), alpha = arg(c, "alpha");
+    bl_value index = spread_index(c, self);
     int64_t dim = batched_dim(c);
-    if (has_arg(c, "reduce"))
+    if (takes(c, "reduce"))
         return fit(c, bl_scatter_reduce_two(self, dim, index, source, arg(c, "reduce"),
                                             arg(c, "include_self")));
-    if (is_none(alpha))
+    if (!takes(c, "alpha"))
         return fit(c, bl_scatter_src(self, dim, index, source));
+    bl_value alpha = arg(c, "alpha");
     if (!bl_same(alpha, bl_int(1)))
         source = bl_mul(source, bl_new_full(source, BL_EMPTY, alpha));
     return fit(c, bl_scatter_add(self, dim, index, source));

@@ -90,7 +90,7 @@ static bl_value number_runs(bl_value rows) {
 static bl_value unique(batch_call *c) {
     if (bl_numel(example(c, "self")) == 0)
         return batch_without_elements(c);
-    bool has_dim = has_arg(c, "dim"), sorts = c->rule->numbers[0];
+    bool has_dim = is_given(c, "dim"), sorts = c->rule->numbers[0];
     int64_t dim = has_dim ? wrap_dim(arg_int(c, "dim"), example_rank(c, "self")) : 0;
     int64_t count = bl_as_int(bl_at(expected_shape(c, 0), (size_t)dim));
     bl_value slices =

@@ -66,7 +66,7 @@ static bl_value as_strided(batch_call *c) {
     bl_value self = arg(c, "self");
     dims sizes = dims_of(arg(c, "size")), strides = dims_of(arg(c, "stride"));
     int64_t own_offset = meta_of(self).offset;
-    int64_t offset = has_arg(c, "storage_offset") ? arg_int(c, "storage_offset") : own_offset;
+    int64_t offset = is_given(c, "storage_offset") ? arg_int(c, "storage_offset") : own_offset;
     if (sizes.count != strides.count)
         return fail("the sizes and strides of a view must be equally many");
     if (!stays_in_example(self, &sizes, &strides, offset - own_offset))

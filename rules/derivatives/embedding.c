@@ -73,7 +73,7 @@ static bl_value embedding_bag(op_call *c) {
 
 /* Each index's row of `by_bag`. */
 static bl_value spread_over_bags(const op_call *c, bl_value by_bag) {
-    bl_value bags = has_arg(c, "offsets") ? bags_of(c) : arg(c, "offset2bag");
+    bl_value bags = takes(c, "offsets") ? bags_of(c) : arg(c, "offset2bag");
     return bl_index_select(bl_constant_pad_nd(by_bag, BL_TUPLE(0, 0, 0, 1)), 0, bags);
 }
 

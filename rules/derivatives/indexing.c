@@ -6,9 +6,8 @@
 
 static bl_value scatter_reducing(op_call *c) {
     bl_value x = arg(c, "self");
-    bl_value source = has_arg(c, "src")
-                          ? arg(c, "src")
-                          : bl_new_full(x, bl_shape(arg(c, "index")), arg(c, "value"));
+    bl_value source = takes(c, "src") ? arg(c, "src")
+                                      : bl_new_full(x, bl_shape(arg(c, "index")), arg(c, "value"));
     bool adds = strcmp(bl_as_string(arg(c, "reduce")), "add") == 0;
     return bl_scatter_reduce(x, arg(c, "dim"), arg(c, "index"), source, adds ? "sum" : "prod");
 }

@@ -29,7 +29,7 @@ bool beyond_plain_reverse(const op_call *c) {
 }
 
 bool is_tracked(const op_call *c, const char *name) {
-    int index = op_param_index(c->op, name);
+    int index = op_required_param(c->op, name);
     return index >= 0 && whole(c)->tracked >> index & 1;
 }
 
@@ -50,7 +50,8 @@ bl_value plain_result(const op_call *c, size_t index) {
 }
 
 bl_value tangent(const op_call *c, const char *name) {
-    return bl_at(whole(c)->plain, (size_t)op_param_index(c->op, name));
+    int index = op_required_param(c->op, name);
+    return index < 0 ? BL_NONE : bl_at(whole(c)->plain, (size_t)index);
 }
 
 /* Definitions -------------------------------------------------------------------------------- */

@@ -69,16 +69,19 @@ static bl_value eigenvalues(op_call *c) {
 
 /* The derivative of a decomposition's values needs its vectors. */
 static bool leaves_out_vectors(const op_call *c) {
-    if (has_arg(c, "mode")) {
+    if (takes(c, "mode")) {
         return strcmp(bl_as_string(arg(c, "mode")), "r") == 0;
     }
     return !arg_int(c, "compute_uv");
 }
 
 static bl_value with_vectors(op_call *c) {
-    set_arg(c, "mode", bl_string("reduced"));
-    set_arg(c, "compute_uv", bl_bool(true));
-    set_arg(c, "full_matrices", bl_bool(false));
+    if (takes(c, "mode")) {
+        set_arg(c, "mode", bl_string("reduced"));
+    } else {
+        set_arg(c, "compute_uv", bl_bool(true));
+        set_arg(c, "full_matrices", bl_bool(false));
+    }
     return BL_TUPLE(BL_NONE, bl_at(forward(c), 1));
 }
 

@@ -74,8 +74,9 @@ static bl_value pdist_backward(op_call *c) {
     bl_value first = bl_select(pairs, 0, 0);
     bl_value second = bl_select(pairs, 0, 1);
     bl_value gaps = bl_sub(bl_index_select(x, 0, first), bl_index_select(x, 0, second));
+    bl_value grad = arg(c, takes(c, "grad") ? "grad" : "grad_output");
     bl_value pulls = bl_mul(norm_slopes(gaps, bl_unsqueeze(arg(c, "pdist"), 1), arg_float(c, "p")),
-                            bl_unsqueeze(arg(c, "grad_output"), 1));
+                            bl_unsqueeze(grad, 1));
     return bl_index_add(bl_index_add(bl_zeros_like(x), 0, first, pulls), 0, second, pulls, -1);
 }
 

@@ -61,9 +61,9 @@ static bl_value batch_norm(op_call *c) {
 }
 
 static bool in_training(const op_call *c) {
-    return has_arg(c, "training") ? arg_int(c, "training")
-           : has_arg(c, "train")  ? arg_int(c, "train")
-                                  : !has_arg(c, "update") || arg_int(c, "update");
+    return takes(c, "training") ? arg_int(c, "training")
+           : takes(c, "train")  ? arg_int(c, "train")
+                                : !takes(c, "update") || arg_int(c, "update");
 }
 
 /* Outside training the statistics are constants indeed. */
@@ -111,7 +111,7 @@ static bl_value batch_norm_backward(op_call *c) {
     norm_view view = channel_view(c);
     if (in_training(c)) {
         return norm_backward(c, view, "save_mean",
-                             has_arg(c, "save_var") ? "save_var" : "save_invstd");
+                             takes(c, "save_var") ? "save_var" : "save_invstd");
     }
     bl_value grad = shaped(c, "grad_out", view.shape);
     bl_value variance = shaped(c, "running_var", view.statistics_shape);

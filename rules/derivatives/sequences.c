@@ -27,8 +27,8 @@ static double scale_of(const op_call *c) {
 bl_value attention_scores(const op_call *c) {
     bl_value scores =
         bl_matmul(bl_mul(widened(c, "query"), scale_of(c)), bl_mT(for_each_head(c, "key")));
-    const char *mask = has_arg(c, "attn_bias") ? "attn_bias" : "attn_mask";
-    if (has_arg(c, mask)) {
+    const char *mask = takes(c, "attn_bias") ? "attn_bias" : "attn_mask";
+    if (is_given(c, mask)) {
         scores = bl_add(scores, arg(c, mask));
     }
     if (arg_int(c, "is_causal")) {
@@ -45,7 +45,7 @@ static bl_value attention(op_call *c) {
 
 /* The CPU kernel has no gradient for its mask. A kernel's dropout cannot be drawn again. */
 static bool beyond_the_kernel(const op_call *c) {
-    return (beyond_plain_reverse(c) || is_tracked(c, "attn_mask")) &&
+    return (beyond_plain_reverse(c) || (takes(c, "attn_mask") && is_tracked(c, "attn_mask"))) &&
            arg_float(c, "dropout_p") == 0;
 }
 

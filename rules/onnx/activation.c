@@ -40,7 +40,7 @@ static bl_value tanh_backward(op_call *c) {
 
 /* The slope below zero is a number, or prelu's weight. */
 static bl_value leaky(const op_call *c, bl_value x) {
-    bl_value slope = arg(c, has_arg(c, "weight") ? "weight" : "negative_slope");
+    bl_value slope = arg(c, takes(c, "weight") ? "weight" : "negative_slope");
     return bl_where(bl_gt(input(c), 0), x, bl_mul(x, slope));
 }
 

@@ -19,7 +19,7 @@ static bl_value heads(bl_value like, bl_value chance) {
 }
 
 static bl_value bernoulli(op_call *c) {
-    return heads(arg(c, "self"), arg(c, has_arg(c, "p") ? "p" : "self"));
+    return heads(arg(c, "self"), arg(c, takes(c, "p") ? "p" : "self"));
 }
 
 static bl_value fill_bernoulli(op_call *c) {

@@ -10,7 +10,7 @@
 #include <string.h>
 
 static bl_value assertion(op_call *c) {
-    const char *message = has_arg(c, "assert_msg") ? bl_as_string(arg(c, "assert_msg")) : "assert";
+    const char *message = takes(c, "assert_msg") ? bl_as_string(arg(c, "assert_msg")) : "assert";
     return onnx_assert(c, arg(c, "self"), message);
 }
 
@@ -22,7 +22,7 @@ static bl_value settled(op_call *c) {
 
 static bool has_dims(const op_call *c) {
     return bl_rank(arg(c, "self")) > 0 && bl_rank(arg(c, "index")) > 0 &&
-           (!has_arg(c, "src") || bl_rank(arg(c, "src")) > 0);
+           (!takes(c, "src") || bl_rank(arg(c, "src")) > 0);
 }
 
 static bl_value take_along(op_call *c) {
@@ -39,7 +39,7 @@ static bl_value regularised(op_call *c) {
         return arg(c, "self");
     set_arg(c, "self", bl_atleast_1d(arg(c, "self")));
     set_arg(c, "index", index);
-    if (has_arg(c, "src")) {
+    if (takes(c, "src")) {
         bl_value source = bl_atleast_1d(arg(c, "src"));
         for (int64_t d = 0; d < bl_rank(index); d++)
             source = bl_narrow(source, d, 0, bl_size(index, d));
@@ -57,7 +57,7 @@ static bl_value scatter(op_call *c) {
     bl_value index = arg(c, "index"), attributes = axis_of(c);
     if (!has_dims(c) || !bl_same(bl_shape(index), bl_shape(arg(c, "src"))) || bl_numel(index) == 0)
         return DECLINE;
-    const char *how = has_arg(c, "reduce") ? bl_as_string(arg(c, "reduce")) : onnx_rule_of(c)->name;
+    const char *how = takes(c, "reduce") ? bl_as_string(arg(c, "reduce")) : onnx_rule_of(c)->name;
     for (size_t i = 0; how && i < COUNT_OF(reductions); i++) {
         if (strcmp(how, reductions[i].ours) == 0) {
             onnx_require(c, reductions[i].opset);
@@ -96,7 +96,7 @@ static bl_value scatter_reduce_in_steps(op_call *c) {
 static bl_value scatter_number(op_call *c) {
     bl_value x = arg(c, "self"), index = arg(c, "index");
     bl_value source = bl_new_full(x, bl_shape(index), arg(c, "value"));
-    return has_arg(c, "reduce")
+    return takes(c, "reduce")
                ? bl_scatter_reduce(x, arg(c, "dim"), index, source,
                                    *bl_as_string(arg(c, "reduce")) == 'a' ? "sum" : "prod")
                : bl_scatter_src(x, arg(c, "dim"), index, source);
@@ -111,12 +111,12 @@ static bl_value scatter_slices(op_call *c) {
         line.at[d] = 1;
     sizes.at[dim] = line.at[dim] = bl_numel(index);
     index = bl_expand(bl_reshape(index, dims_value(&line)), dims_value(&sizes));
-    bl_value value = arg(c, "value");
+    bl_value value = takes(c, "value") ? arg(c, "value") : BL_NONE;
     if (!is_none(value))
         return bl_scatter(x, dim, index,
                           is_tensor(value) ? bl_expand_as(cast(value, x), index) : value);
     bl_value source = bl_reshape(arg(c, "source"), dims_value(&sizes));
-    if (!has_arg(c, "alpha"))
+    if (!takes(c, "alpha"))
         return bl_scatter(x, dim, index, source);
     source = arg_float(c, "alpha") == 1 ? source : cast(bl_mul(source, arg(c, "alpha")), x);
     return bl_scatter_add(x, dim, index, source);

@@ -64,14 +64,14 @@ bl_value emit_logical(op_call *c) {
 
 bl_value reduced_dims(const op_call *c) {
     int64_t rank = bl_rank(arg(c, "self"));
-    dims given = dims_of(arg(c, "dim")), all = {0};
+    dims given = dims_of(takes(c, "dim") ? arg(c, "dim") : BL_NONE), all = {0};
     for (int i = 0; rank > 0 && i < (given.count ? given.count : rank); i++)
         dims_append(&all, given.count ? wrap_dim(given.at[i], rank) : i);
     return dims_value(&all);
 }
 
 bl_value emit_reduced(const op_call *c, const char *type, bl_value x, bl_value dtype) {
-    int64_t keep = arg_int(c, "keepdim");
+    int64_t keep = takes(c, "keepdim") && arg_int(c, "keepdim");
     if (onnx_opset(c) >= 18 || strcmp(type, "ReduceSum") == 0)
         return emit_typed(c, type, BL_TUPLE(x, reduced_dims(c)), BL_DICT("keepdims", keep), dtype);
     return emit_typed(c, type, BL_TUPLE(x), BL_DICT("keepdims", keep, "axes", reduced_dims(c)),

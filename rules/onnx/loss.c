@@ -5,7 +5,7 @@ enum { REDUCE_NONE, REDUCE_MEAN, REDUCE_SUM };
 
 static bl_value reduced(const op_call *c, bl_value terms) {
     int64_t reduction = arg_int(c, "reduction");
-    terms = has_arg(c, "weight") ? bl_mul(terms, arg(c, "weight")) : terms;
+    terms = is_given(c, "weight") ? bl_mul(terms, arg(c, "weight")) : terms;
     return reduction == REDUCE_NONE   ? terms
            : reduction == REDUCE_MEAN ? bl_mean_default(terms)
                                       : bl_sum_default(terms);
@@ -15,7 +15,7 @@ static bl_value gradient(const op_call *c, bl_value slope) {
     bl_value grad = arg(c, "grad_output");
     if (arg_int(c, "reduction") == REDUCE_MEAN)
         grad = bl_div(grad, bl_numel(arg(c, "self")));
-    return bl_mul(has_arg(c, "weight") ? bl_mul(slope, arg(c, "weight")) : slope, grad);
+    return bl_mul(is_given(c, "weight") ? bl_mul(slope, arg(c, "weight")) : slope, grad);
 }
 
 static bl_value error_of(const op_call *c) {
@@ -33,16 +33,16 @@ static bl_value mse_backward(op_call *c) {
 
 /* The slope of Huber's loss, and that of smooth L1, which is the same divided by the width. */
 static bl_value robust_slope(const op_call *c, bl_value error) {
-    double width = arg_float(c, has_arg(c, "delta") ? "delta" : "beta");
+    double width = arg_float(c, takes(c, "delta") ? "delta" : "beta");
     if (width == 0)
         return bl_sign(error);
     bl_value clipped = bl_clamp(error, -width, width);
-    return has_arg(c, "delta") ? clipped : bl_div(clipped, width);
+    return takes(c, "delta") ? clipped : bl_div(clipped, width);
 }
 
 static bl_value robust(op_call *c) {
     bl_value size = bl_abs(error_of(c));
-    bl_value inner = bl_clamp_max(size, arg(c, has_arg(c, "delta") ? "delta" : "beta"));
+    bl_value inner = bl_clamp_max(size, arg(c, takes(c, "delta") ? "delta" : "beta"));
     return reduced(c, bl_mul(robust_slope(c, size), bl_sub(size, inner, 0.5)));
 }
 

@@ -40,7 +40,7 @@ static bl_value group_norm(op_call *c) {
 }
 
 static bl_value update_average(const op_call *c, const char *name, bl_value latest) {
-    if (!has_arg(c, name))
+    if (!is_given(c, name))
         return BL_NONE;
     double momentum = arg_float(c, "momentum");
     return bl_copy_(arg(c, name),
@@ -50,7 +50,9 @@ static bl_value update_average(const op_call *c, const char *name, bl_value late
 static bl_value batch_norm(op_call *c) {
     bl_value input = arg(c, "input"), channels = BL_TUPLE(-1, 1);
     bl_value x = input_as(c, BL_TUPLE(bl_size(input, 0), bl_size(input, 1), -1));
-    if (!arg_int(c, "training") && !strstr(c->op->stem, "with_update")) {
+    bool training = takes(c, "training") ? arg_int(c, "training") != 0
+                                         : strstr(c->op->stem, "with_update") != NULL;
+    if (!training) {
         statistics s = {.mean = bl_reshape(arg(c, "running_mean"), channels)};
         s.centred = bl_sub(x, s.mean);
         s.rstd = bl_rsqrt(bl_add(bl_reshape(arg(c, "running_var"), channels), arg(c, "eps")));

@@ -52,8 +52,8 @@ static bl_value masked_fill(op_call *c) {
 
 static bl_value clamp(op_call *c) {
     bl_value x = operand(c, "self");
-    x = has_arg(c, "min") ? EMIT(c, "Max", x, operand(c, "min")) : x;
-    return has_arg(c, "max") ? EMIT(c, "Min", x, operand(c, "max")) : x;
+    x = is_given(c, "min") ? EMIT(c, "Max", x, operand(c, "min")) : x;
+    return is_given(c, "max") ? EMIT(c, "Min", x, operand(c, "max")) : x;
 }
 
 static bl_value rounding(op_call *c) {

@@ -6,7 +6,7 @@
 
 static bl_value input(const op_call *c) {
     bl_value x = arg(c, "self");
-    return has_arg(c, "dtype") ? cast(x, arg(c, "dtype")) : x;
+    return is_given(c, "dtype") ? cast(x, arg(c, "dtype")) : x;
 }
 
 static bl_value widened(const op_call *c) {
@@ -62,7 +62,7 @@ static bl_value top(op_call *c) {
     if (!has_axis(c))
         return DECLINE;
     bl_value count = BL_TUPLE(bl_size(result_like(c, 0), arg_int(c, "dim")));
-    int64_t largest = arg_int(c, "largest") || arg_int(c, "descending");
+    int64_t largest = arg_int(c, takes(c, "largest") ? "largest" : "descending");
     return onnx_apply(c, "TopK", BL_TUPLE(widened(c), count),
                       BL_DICT("axis", bl_at(axis_of(c), 0), "largest", largest),
                       BL_TUPLE(working_dtype(arg(c, "self")), BL_INT64));
@@ -96,7 +96,7 @@ static bl_value count_nonzero(op_call *c) {
 /* Unlike other reductions, these reduce over nothing when given no dims. */
 static bl_value any_or_all(op_call *c) {
     bl_value truths = cast(input(c), BL_BOOL);
-    if (is_tuple(arg(c, "dim")) && item_count(arg(c, "dim")) == 0)
+    if (takes(c, "dim") && is_tuple(arg(c, "dim")) && item_count(arg(c, "dim")) == 0)
         return truths;
     return strstr(c->op->stem, "any") ? bl_amax(truths, reduced_dims(c))
                                       : bl_amin(truths, reduced_dims(c));
@@ -128,7 +128,7 @@ static bl_value log_of_summed_exps(op_call *c) {
 }
 
 static bl_value norm(op_call *c) {
-    double p = has_arg(c, "ord") ? arg_float(c, "ord") : has_arg(c, "p") ? arg_float(c, "p") : 2;
+    double p = takes(c, "ord") ? arg_float(c, "ord") : has_arg(c, "p") ? arg_float(c, "p") : 2;
     bl_value x = cast(input(c), working_dtype(input(c)));
     if (p == 0)
         return count_nonzero(c);
@@ -141,10 +141,11 @@ static bl_value norm(op_call *c) {
 
 /* The number of boundaries before each value. */
 static bl_value search_sorted(op_call *c) {
-    bl_value boundaries = arg(c, has_arg(c, "boundaries") ? "boundaries" : "sorted_sequence");
+    bl_value boundaries = arg(c, takes(c, "boundaries") ? "boundaries" : "sorted_sequence");
     bl_value values = bl_unsqueeze(arg(c, "self"), -1);
     boundaries = bl_rank(boundaries) > 1 ? bl_unsqueeze(boundaries, -2) : boundaries;
-    bool right = arg_int(c, "right") || bl_same(arg(c, "side"), bl_string("right"));
+    bool right =
+        arg_int(c, "right") || (takes(c, "side") && bl_same(arg(c, "side"), bl_string("right")));
     /* A NaN, as the value, comes after them all. */
     bl_value later = right ? bl_gt(boundaries, values) : bl_ge(boundaries, values);
     return bl_sum_dim_IntList(bl_logical_not(later), -1);

@@ -25,9 +25,9 @@ static bl_value plane_of_ones(const resampling *r, bl_value like) {
 
 static bl_value response_to(const resampling *r, bl_value probe) {
     op_call c = *r->call;
-    if (has_arg(&c, "self")) /* of a backward op, for its shape */
+    if (takes(&c, "self")) /* of a backward op, for its shape */
         set_arg(&c, "self", plane_of_ones(r, arg(&c, "self")));
-    if (has_arg(&c, "input_size"))
+    if (takes(&c, "input_size"))
         set_arg(&c, "input_size", one_plane(r, dims_of(arg(&c, "input_size"))));
     c.args[0] = probe;
     return forward(&c);

@@ -175,8 +175,7 @@ static bool collect_multiple(search *s, const graph_node *node, double scale, in
 /* The ops that add something to their first argument. */
 static bool collect_addend(search *s, const graph_node *node, double scale, int depth) {
     double alpha = 1;
-    if (!is_none(node_argument(node, "alpha")) &&
-        !read_constant(node_argument(node, "alpha"), &alpha))
+    if (node_takes(node, "alpha") && !read_constant(node_argument(node, "alpha"), &alpha))
         return false;
     if (calls(node, "index_add"))
         return bl_as_int(node->args[1]) == 0 &&

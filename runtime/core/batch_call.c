@@ -5,8 +5,16 @@
 
 #include <batchlift/ops.h>
 
+bool takes(const batch_call *c, const char *name) {
+    return op_param_index(c->op, name) >= 0;
+}
+
+bool is_given(const batch_call *c, const char *name) {
+    return takes(c, name) && has_arg(c, name);
+}
+
 bl_value arg(const batch_call *c, const char *name) {
-    int index = op_param_index(c->op, name);
+    int index = op_required_param(c->op, name);
     return index < 0 ? BL_NONE : c->args[index];
 }
 
@@ -23,13 +31,13 @@ double arg_float(const batch_call *c, const char *name) {
 }
 
 void set_arg(batch_call *c, const char *name, bl_value value) {
-    int index = op_param_index(c->op, name);
+    int index = op_required_param(c->op, name);
     if (index >= 0)
         c->args[index] = value;
 }
 
 bool is_mapped(const batch_call *c, const char *name) {
-    int index = op_param_index(c->op, name);
+    int index = op_required_param(c->op, name);
     return index >= 0 && c->mapped >> index & 1;
 }
 
@@ -44,7 +52,7 @@ bool item_is_mapped(const batch_call *c, const char *name, size_t index) {
 }
 
 bl_value example(const batch_call *c, const char *name) {
-    int index = op_param_index(c->op, name);
+    int index = op_required_param(c->op, name);
     return index < 0 ? BL_NONE : c->given[index];
 }
 
@@ -67,7 +75,7 @@ bl_value batched(const batch_call *c, const char *name) {
 }
 
 bl_value writable(batch_call *c, const char *name) {
-    int index = op_param_index(c->op, name);
+    int index = op_required_param(c->op, name);
     if (index < 0 || is_none(c->given[index]))
         return BL_NONE;
     TRY(batch_separate(c->level, c->given[index], name));

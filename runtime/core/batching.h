@@ -66,9 +66,15 @@ struct batch_call {
     bl_value args[OP_MAX_ARGS];
 };
 
-/* Arguments, by their names in the schema. A name that the op lacks reads as none, unmapped. */
+/* For a rule that serves several schemas: whether the op has this parameter, and whether it also
+ * got something other than none for it. */
+bool takes(const batch_call *c, const char *name);
+bool is_given(const batch_call *c, const char *name);
+
+/* Arguments, by their names in the schema. From here on, a name that the op lacks makes the whole
+ * call fail, whatever the rule goes on to return. */
 bl_value arg(const batch_call *c, const char *name);
-bool has_arg(const batch_call *c, const char *name);    /* it is there and not none */
+bool has_arg(const batch_call *c, const char *name);    /* it is not none */
 int64_t arg_int(const batch_call *c, const char *name); /* a bool too */
 double arg_float(const batch_call *c, const char *name);
 void set_arg(batch_call *c, const char *name, bl_value value);

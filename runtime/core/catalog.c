@@ -243,6 +243,14 @@ int op_param_index(const op_record *op, const char *name) {
     return -1;
 }
 
+int op_required_param(const op_record *op, const char *name) {
+    int index = op_param_index(op, name);
+    if (index < 0)
+        note_failure(
+            fail("a rule asked for the argument `%s`, which %s does not have", name, op->name));
+    return index;
+}
+
 bool op_is_composite(const op_record *op) {
     /* A custom op may get its kernels after its schema. */
     return (op->builtin || !op->handle ? op->traits : shim_op_traits(op->handle)) & SHIM_COMPOSITE;

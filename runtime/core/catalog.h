@@ -74,6 +74,9 @@ const char *op_nearest_name(const char *name);
 /* The position of a parameter, or -1. */
 int op_param_index(const op_record *op, const char *name);
 
+/* The same for a parameter that the op must have: with -1, an error is noted in the scope. */
+int op_required_param(const op_record *op, const char *name);
+
 /* Whether libtorch defines the op by other ops (CompositeImplicitAutograd). */
 bool op_is_composite(const op_record *op);
 

@@ -120,8 +120,12 @@ const graph_node *graph_producer(const graph *g, bl_value ref, const char *name)
 }
 
 bl_value node_argument(const graph_node *node, const char *name) {
-    int index = op_param_index(node->op, name);
+    int index = op_required_param(node->op, name);
     return index < 0 ? BL_NONE : node->args[index];
+}
+
+bool node_takes(const graph_node *node, const char *name) {
+    return op_param_index(node->op, name) >= 0;
 }
 
 shim_meta value_meta(const graph_value *value) {

@@ -94,8 +94,10 @@ graph_value *graph_value_of(const graph *g, bl_value ref);
 /* The node that made `ref` if it calls the overload `name`, or any op for NULL; otherwise NULL. */
 const graph_node *graph_producer(const graph *g, bl_value ref, const char *name);
 
-/* A node's argument by its name in the schema; none if it has no such parameter. */
+/* A node's argument by its name in the schema. A name that the op lacks is an error of the scope,
+ * so code that serves several schemas asks node_takes first. */
 bl_value node_argument(const graph_node *node, const char *name);
+bool node_takes(const graph_node *node, const char *name);
 
 /* The builder. Ordinary ops that `build` calls on refs, and on their results, become new nodes.
  * They run once, on zeros, to find their shapes. Gives the tree that `build` returns, with refs for

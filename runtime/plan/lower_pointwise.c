@@ -117,7 +117,7 @@ static bool squared_error_backward(lowering *l) {
 
 /* The bits of the dims that the node reduces; with none listed, all of them. */
 static unsigned reduced_dims(const lowering *l, int rank) {
-    dims listed = dims_of(node_argument(l->node, "dim"));
+    dims listed = dims_of(node_takes(l->node, "dim") ? node_argument(l->node, "dim") : BL_NONE);
     unsigned over = listed.count ? 0 : ~0U;
     for (int i = 0; i < listed.count; i++)
         over |= 1U << wrap_dim(listed.at[i], rank);

@@ -198,7 +198,9 @@ static bool is_float_or_bool(bl_value ref) {
 static bool lower_conversion(lowering *l) {
     bl_value from = node_argument(l->node, l->detail), to = result_ref(l, 0);
     strided x = tensor_for(l, from), shape = strided_shape(to);
-    if (x.rank > shape.rank || bl_same(node_argument(l->node, "pin_memory"), bl_bool(true)))
+    bool pinned = node_takes(l->node, "pin_memory") &&
+                  bl_same(node_argument(l->node, "pin_memory"), bl_bool(true));
+    if (x.rank > shape.rank || pinned)
         return false;
     if (dtype_code(from) != dtype_code(to)) {
         if (!is_float_or_bool(from) || !is_float_or_bool(to))
