@@ -14,6 +14,8 @@ shim_lib = static_library(
     cpp_args: torch_cpp_args,
     dependencies: torch_dep,
     gnu_symbol_visibility: 'inlineshidden',
+    # Nearly all the time goes into libtorch's headers, which are then read only once.
+    override_options: ['unity=on', 'unity_size=16'],
 )
 
 subdir('include/batchlift')

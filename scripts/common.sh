@@ -4,15 +4,22 @@ set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 packages=$root/scripts/packages
-build=$root/build
 mkdir -p "${BATCHLIFT_ENV:-$root/.env}"
 environments=$(cd "${BATCHLIFT_ENV:-$root/.env}" && pwd)
 prefix=$environments/main
 
-export PATH=$build/coverage:$build/examples:$build/bench:$build/tests:$prefix/bin:$PATH
+export PATH=$prefix/bin:$PATH
 export PKG_CONFIG_PATH=$prefix/lib/pkgconfig${PKG_CONFIG_PATH:+:$PKG_CONFIG_PATH}
-export PYTHONPATH=$build/runtime/python${PYTHONPATH:+:$PYTHONPATH}
 export PYTHONNOUSERSITE=1
+export CCACHE_DIR=${CCACHE_DIR:-$environments/ccache}
+
+# use_build FOLDER: makes it the build folder, with its programs and module first on the paths.
+use_build() {
+    build=$1
+    export PATH=$build/coverage:$build/examples:$build/bench:$build/tests:$PATH
+    export PYTHONPATH=$build/runtime/python${PYTHONPATH:+:$PYTHONPATH}
+}
+use_build "$root/build"
 
 listed_in() {
     sed -E '/^[[:space:]]*(#|$)/d' "$1"
@@ -82,14 +89,17 @@ install_venv() {
     listed_in "$packages/$1.pip" | ensure "$environments/$1/.installed-pip" venv_install "$1"
 }
 
-# configure FOLDER [OPTION...]: sets a build folder up, or applies the options to it.
+# configure FOLDER [OPTION...]: sets a build folder up, or applies the options to it. Packages
+# that were installed since the last time may be optional dependencies, so Meson looks again.
 configure() {
-    local folder=$1 output
-    [ -f "$folder/build.ninja" ] && [ $# -eq 1 ] && return
-    output=$(meson setup --reconfigure "$folder" "$root" -Dlibtorch="$prefix" "${@:2}" 2>&1) || {
+    local folder=$1 stamp=$1/.configured options=("${@:2}") output
+    [ -f "$folder/build.ninja" ] || options=(-Dlibtorch="$prefix" "${options[@]}")
+    [ ${#options[@]} -eq 0 ] && [ "$stamp" -nt "$prefix/.installed-conda" ] && return
+    output=$(meson setup --reconfigure "$folder" "$root" "${options[@]}" 2>&1) || {
         echo "$output" >&2
         exit 1
     }
+    touch "$stamp"
 }
 
 # compile [TARGET...]: silent when there is nothing to do.

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from folders import BUILD, ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
 CONSUMER = ROOT / "tests/consumer"
 GRADIENTS = "2 0 6 6\n"
 
@@ -25,7 +25,7 @@ def run(*command, cwd, **variables):
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
     folder = tmp_path_factory.mktemp("installed")
-    run("meson", "install", "-C", "build", "--no-rebuild", "--destdir", folder, cwd=ROOT)
+    run("meson", "install", "-C", BUILD, "--no-rebuild", "--destdir", folder, cwd=ROOT)
     return next(folder.rglob("include/batchlift")).parents[1]
 
 
