@@ -116,6 +116,8 @@ const char *category_of(const op_record *op) {
         return "batch_norm";
     if (!returns_tensor(op))
         return "non_tensor";
+    if (fits(stem, "align_* rename refine_names") || fits(op->name, "*.*[Nn]ame*"))
+        return "core named";
     if (fits(stem, "*cudnn* *mkldnn* *miopen* *native* *thnn* *slow*"))
         return "backend";
     for (size_t i = 0; i < COUNT_OF(labels); i++) {

@@ -49,7 +49,9 @@ static bl_value read_inputs(session *s, const char *argv0) {
         TRY(baseline_read(o->tracker, o->baseline, &s->baseline));
     TRY(data_find(argv0));
     bl_value strays = samples_load(o->samples ? o->samples : data_path("samples"));
-    for (size_t i = 0; i < item_count(strays); i++)
+    /* The tool's own samples are for several versions of libtorch, and a test checks their names.
+     */
+    for (size_t i = 0; o->samples && i < item_count(strays); i++)
         complain(bl_as_string(format_string("this libtorch has no op %s, which has a sample",
                                             bl_as_string(items_of(strays)[i]))));
     return strays;

@@ -7,6 +7,7 @@ rules_sources = files(
     'batching/histogram.c',
     'batching/kinds.c',
     'batching/loss.c',
+    'batching/named.c',
     'batching/normalization.c',
     'batching/optimizer.c',
     'batching/pointwise.c',

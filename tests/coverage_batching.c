@@ -2,25 +2,70 @@
 #include "coverage_support.h"
 
 #include "core/batching.h"
+#include "coverage/files.h"
 #include "coverage/samples.h"
 
 #include <signal.h>
 
 static const tracker_settings first_order = {.jobs.workers = 1};
 
+/* The baseline's rows, by name. They are those of one version of libtorch. */
+static const json_t *baseline_rows(void) {
+    static json_t *by_name;
+    if (by_name)
+        return by_name;
+    json_t *file = NULL, *row;
+    size_t i;
+    assert_ok(file_read_json(tool_path("data/baseline/batching.json"), &file));
+    by_name = json_object();
+    json_array_foreach(json_object_get(file, "ops"), i, row) {
+        json_object_set(by_name, cell_text(row, "name"), row);
+    }
+    json_decref(file);
+    return by_name;
+}
+
+/* Whether any supported libtorch has the op. The listed ones have no row in the baseline. */
+static bool is_op_somewhere(const char *name) {
+    static const char *const elsewhere[] = {
+        "cholesky",
+        "qr",
+        "shallow_copy_data_",
+        "_philox_normal",
+        "_philox_randint",
+        "_philox_randint_",
+        "_philox_uniform",
+        "_philox_uniform_.Tensor",
+        "_scaled_addmm",
+        "_upsample_inter_area2d",
+        "_upsample_inter_area2d.vec",
+    };
+    for (size_t i = 0; i < COUNT_OF(elsewhere); i++)
+        if (strcmp(name, elsewhere[i]) == 0)
+            return true;
+    return op_named(name) || json_object_get(baseline_rows(), name);
+}
+
 TEST(lists_the_declared_overloads) {
     const report *r = batching_report("", NULL);
-    ck_assert_uint_eq(json_array_size(r->rows), 2585);
+    ck_assert_uint_eq(json_object_size(baseline_rows()), 2585);
+    size_t present = 0, listed = 0;
+    for (size_t i = 0; i < catalog_size(); i++)
+        present += json_object_get(baseline_rows(), catalog_at(i)->name) != NULL;
+    for (size_t i = 0; i < json_array_size(r->rows); i++) {
+        const json_t *row = json_array_get(r->rows, i);
+        const char *name = cell_text(row, "name");
+        const json_t *known = json_object_get(baseline_rows(), name);
+        if (known) {
+            ck_assert_str_eq(cell_text(row, "category"), cell_text(known, "category"));
+            listed++;
+        } else {
+            ck_assert_msg(!(op_named(name)->traits & SHIM_GENERATED), "%s is generated", name);
+        }
+    }
+    ck_assert_uint_eq(listed, present);
+    ck_assert_uint_gt(listed, 2500);
     json_t *sizes = report_tally(r, "category");
-    const struct {
-        const char *category;
-        int count;
-    } expected[] = {{"backend", 14},  {"backward", 133},  {"batch_norm", 10},
-                    {"conv", 51},     {"non_tensor", 47}, {"pool", 41},
-                    {"private", 374}, {"inplace", 347},   {"out", 644}};
-    for (size_t i = 0; i < COUNT_OF(expected); i++)
-        ck_assert_int_eq(json_integer_value(json_object_get(sizes, expected[i].category)),
-                         expected[i].count);
     ck_assert_int_le(json_integer_value(json_object_get(sizes, "core unknown")), 40);
     json_decref(sizes);
     json_t *groups = report_groups(r);
@@ -62,21 +107,39 @@ TEST(categories_agree_with_functorch) {
     }
 }
 
+static const void *entry_at(const rule_family *family, size_t index) {
+    return (const char *)family->entries + index * family->entry_size;
+}
+
+static const char *op_name_at(const rule_family *family, size_t index) {
+    return *(const char *const *)entry_at(family, index);
+}
+
 TEST(each_entry_names_an_op_and_no_op_has_two) {
+    assert_ok(runtime_start());
     for (const rule_family *family = registry_families(); family; family = family->next) {
+        /* A libtorch has all of these ops or none. */
+        if (strstr(family->file, "/named.c") && !op_named("rename"))
+            continue;
         for (size_t i = 0; i < family->count; i++) {
-            const void *entry = (const char *)family->entries + i * family->entry_size;
-            const char *name = *(const char *const *)entry;
-            ck_assert_msg(op_named(name), "%s has an entry for %s, which is no op", family->file,
-                          name);
-            ck_assert_msg(registry_find(family->table, op_named(name)) == entry,
+            const char *name = op_name_at(family, i);
+            const op_record *op = op_named(name);
+            ck_assert_msg(is_op_somewhere(name), "%s has an entry for %s, which is no op",
+                          family->file, name);
+            ck_assert_msg(!op || registry_find(family->table, op) == entry_at(family, i),
                           "%s has two entries, one of them in %s", name, family->file);
         }
     }
+    ck_assert(!is_op_somewhere("sofmax"));
 }
 
 TEST(each_sample_names_an_op) {
-    assert_close(samples_load(tool_path("data/samples")), BL_EMPTY);
+    bl_value absent = samples_load(tool_path("data/samples"));
+    assert_ok(absent);
+    for (size_t i = 0; i < item_count(absent); i++) {
+        const char *name = bl_as_string(items_of(absent)[i]);
+        ck_assert_msg(is_op_somewhere(name), "there is a sample for %s, which is no op", name);
+    }
 }
 
 TEST(no_row_lacks_a_sample) {
@@ -123,6 +186,10 @@ static bl_value failing(batch_call *c) {
     return fail("not today");
 }
 
+static bl_value misspelling(batch_call *c) {
+    return has_arg(c, "slef") ? DECLINE : forward(c);
+}
+
 static bl_value crashing(batch_call *c) {
     raise(SIGKILL);
     return forward(c);
@@ -158,6 +225,7 @@ static const struct {
     {{"tanh", CUSTOM(spoiling_the_input)}, "wrong", "self of example 0, afterwards"},
     {{"tanh", CUSTOM(declining)}, "loop", "tanh runs in the loop"},
     {{"tanh", CUSTOM(failing)}, "error", "not today"},
+    {{"tanh", CUSTOM(misspelling)}, "error", "the argument `slef`, which tanh does not have"},
     {{"tanh", CUSTOM(crashing)}, "wrong", "test.json #1, mapping self: crashed"},
     {{"tanh", REFUSED("out of the question")}, "refused", "out of the question"},
     {{"t", CUSTOM(copying)}, "wrong", "a copy, not a view of self"},
