@@ -22,7 +22,8 @@ static json_t *summary_of(const report *r) {
     return lines;
 }
 
-json_t *sheet_of(const report *r) {
+/* A new list of lines with the summary beside the rows. Each is a list of cells, null if empty. */
+static json_t *csv_lines(const report *r) {
     json_t *lines = summary_of(r), *line;
     while (json_array_size(lines) <= json_array_size(r->rows)) {
         if (json_array_append_new(lines, json_pack("[nnn]")) != 0)
@@ -58,7 +59,7 @@ static void write_csv_text(FILE *file, const char *text) {
 bl_value write_csv(FILE *file, const document *d) {
     const report *r = d->reports;
     size_t bare = (size_t)r->tracker->csv_columns;
-    json_t *lines = sheet_of(r);
+    json_t *lines = csv_lines(r);
     size_t line_count = bare ? json_array_size(r->rows) + 1 : json_array_size(lines);
     for (size_t i = 0; i < line_count; i++) {
         const json_t *line = json_array_get(lines, i);
@@ -83,10 +84,18 @@ static void write_json_list(FILE *file, const char *key, json_t *list) {
     json_decref(list);
 }
 
+json_t *document_origin(const document *d) {
+    return json_pack("{ss ss so}", "version", bl_version(), "libtorch", LIBTORCH_VERSION, "device",
+                     text_cell(d->device));
+}
+
 bl_value write_json(FILE *file, const document *d) {
     const report *r = d->reports;
     const tracker *t = r->tracker;
-    fprintf(file, "{\"tracker\": \"%s\", \"version\": \"%s\"", t->name, bl_version());
+    json_t *origin = document_origin(d);
+    fprintf(file, "{\"tracker\": \"%s\", ", t->name);
+    json_dumpf(origin, file, JSON_EMBED);
+    json_decref(origin);
     if (r->switched)
         fprintf(file, ", \"ignoring\": \"%s\"", t->switch_key);
     write_json_list(file, t->rows_key, json_incref(r->rows));

@@ -2,7 +2,6 @@
 #include "files.h"
 #include "formats.h"
 
-#include <batchlift/settings.h>
 #include <string.h>
 
 #define MARKER "\"REPORTS\""
@@ -55,7 +54,8 @@ bl_value write_html(FILE *file, const document *d) {
     json_t *reports = json_array();
     for (size_t i = 0; i < d->count; i++)
         json_array_append_new(reports, described(&d->reports[i]));
-    json_t *data = json_pack("{ssso}", "version", bl_version(), "reports", reports);
+    json_t *data = document_origin(d);
+    json_object_set_new(data, "reports", reports);
     fwrite(page, 1, (size_t)(marker - page), file);
     int status = json_dump_callback(data, write_script_safe, file, JSON_COMPACT);
     fputs(marker + strlen(MARKER), file);

@@ -1,5 +1,8 @@
-/* The workbook: a zip archive of XML parts, with a sheet for each report. */
-#include "formats.h"
+/* The workbook: a zip archive of XML parts. Sheet 0 is the summary, and sheet i + 1 lists report i.
+ *
+ * libxlsxwriter would write the parts, and Debian has it. But the scripts take every library from
+ * conda-forge, so that they need no root access, and there it was not to be found. */
+#include "sheets.h"
 #include "worksheet.h"
 
 #include <stdlib.h>
@@ -18,7 +21,7 @@ static void write_content_types(FILE *file, const document *d) {
           file);
     fputs("<Override PartName=\"/xl/workbook.xml\" " CONTENT_TYPE("sheet.main"), file);
     fputs("<Override PartName=\"/xl/styles.xml\" " CONTENT_TYPE("styles"), file);
-    for (size_t i = 1; i <= d->count; i++)
+    for (size_t i = 0; i <= d->count; i++)
         fprintf(file,
                 "<Override PartName=\"/xl/worksheets/sheet%zu.xml\" " CONTENT_TYPE("worksheet"), i);
     fputs("</Types>", file);
@@ -35,18 +38,18 @@ static void write_book(FILE *file, const document *d) {
     fputs("<workbook " SPREADSHEET_XMLNS " xmlns:r=\"" RELATIONS
           "\"><bookViews><workbookView/></bookViews><sheets>",
           file);
-    for (size_t i = 0; i < d->count; i++) {
+    for (size_t i = 0; i <= d->count; i++) {
         fputs("<sheet name=\"", file);
-        write_xml_text(file, d->reports[i].tracker->title);
-        fprintf(file, "\" sheetId=\"%zu\" r:id=\"sheet%zu\"/>", i + 1, i + 1);
+        write_xml_text(file, i ? list_name(&d->reports[i - 1]) : SUMMARY_SHEET);
+        fprintf(file, "\" sheetId=\"%zu\" r:id=\"sheet%zu\"/>", i + 1, i);
     }
     fputs("</sheets><definedNames>", file);
     for (size_t i = 0; i < d->count; i++) {
         fprintf(file,
-                "<definedName name=\"_xlnm._FilterDatabase\" localSheetId=\"%zu\" hidden=\"1\">'",
-                i);
-        write_xml_text(file, d->reports[i].tracker->title);
-        fprintf(file, "'!%s</definedName>", filter_range(&d->reports[i]));
+                "<definedName name=\"_xlnm._FilterDatabase\" localSheetId=\"%zu\" hidden=\"1\">",
+                i + 1);
+        write_xml_text(file, list_range(&d->reports[i]));
+        fputs("</definedName>", file);
     }
     fputs("</definedNames></workbook>", file);
 }
@@ -55,7 +58,7 @@ static void write_book_relations(FILE *file, const document *d) {
     fputs(RELATIONS_START "<Relationship Id=\"styles\" Type=\"" RELATIONS
                           "/styles\" Target=\"styles.xml\"/>",
           file);
-    for (size_t i = 1; i <= d->count; i++)
+    for (size_t i = 0; i <= d->count; i++)
         fprintf(file,
                 "<Relationship Id=\"sheet%zu\" Type=\"" RELATIONS
                 "/worksheet\" Target=\"worksheets/sheet%zu.xml\"/>",
@@ -68,8 +71,8 @@ static void write_styles(FILE *file, const document *d) {
     fputs(worksheet_styles, file);
 }
 
-static void write_sheet(FILE *file, const document *d) {
-    write_worksheet(file, d->reports);
+static void write_list(FILE *file, const document *d) {
+    write_list_sheet(file, d->reports);
 }
 
 static bl_value add_part(zip_t *archive, const char *name,
@@ -100,9 +103,10 @@ static bl_value add_parts(zip_t *archive, const document *d) {
     TRY(add_part(archive, "xl/workbook.xml", write_book, d));
     TRY(add_part(archive, "xl/_rels/workbook.xml.rels", write_book_relations, d));
     TRY(add_part(archive, "xl/styles.xml", write_styles, d));
+    TRY(add_part(archive, "xl/worksheets/sheet0.xml", write_summary_sheet, d));
     for (size_t i = 0; i < d->count; i++) {
         const char *name = bl_as_string(format_string("xl/worksheets/sheet%zu.xml", i + 1));
-        TRY(add_part(archive, name, write_sheet, &(document){&d->reports[i], 1}));
+        TRY(add_part(archive, name, write_list, &(document){&d->reports[i], 1}));
     }
     return BL_NONE;
 }

@@ -7,6 +7,7 @@
 typedef struct document {
     const report *reports; /* only the workbook and the page can hold more than one */
     size_t count;
+    const char *device; /* what the checks ran on, in words: "cpu" */
     bool verbose;
 } document;
 
@@ -19,10 +20,12 @@ bl_value write_markdown(FILE *file, const document *d);
 bl_value write_xlsx(FILE *file, const document *d);
 bl_value write_html(FILE *file, const document *d);
 
-/* A report as the CSV and the workbook lay it out: the summary in the first three columns, beside
- * the rows. The result is a new list of lines, each a list of cells, with null for an empty one. */
-json_t *sheet_of(const report *r);
-enum { SUMMARY_COLUMNS = 3, SWITCH_LINE = 1, FIRST_GROUP_LINE = 3 };
+/* A new object that says what the reports describe: Batchlift's "version", "libtorch" and "device".
+ */
+json_t *document_origin(const document *d);
+
+/* A group's or total's name, its rows that are done, and all its rows. */
+enum { SUMMARY_COLUMNS = 3 };
 
 /* Text that Markdown shows as it is. */
 void write_markdown_text(FILE *file, const char *text);

@@ -86,7 +86,8 @@ static bl_value run_trackers(session *s) {
 
 static bl_value write_reports(FILE *file, void *context) {
     const session *s = context;
-    return s->options.format->write(file, &(document){s->reports, s->count, s->options.verbose});
+    const options *o = &s->options;
+    return o->format->write(file, &(document){s->reports, s->count, o->device, o->verbose});
 }
 
 static void tell_findings(session *s) {

@@ -121,6 +121,8 @@ static void fill_defaults(options *o) {
         o->tracker = trackers[0];
     if (!o->format)
         o->format = &formats[o->tracker ? 1 : 0];
+    if (!o->device)
+        o->device = "cpu";
     o->settings.jobs.noisy = o->verbose;
 }
 

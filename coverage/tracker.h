@@ -40,12 +40,12 @@ typedef struct report report;
 
 typedef struct tracker {
     const char *name;            /* on the command line */
-    const char *title;           /* of its sheet: at most 31 characters */
+    const char *title;           /* in ASCII; its first 31 characters name its sheet */
     const char *about;           /* a sentence on what is counted */
     column columns[MAX_COLUMNS]; /* the first is "name"; a NULL key ends them */
 
     /* The keys of the cells that give a row's group, whether the summary counts it (a boolean), and
-     * optionally its state in a word and the reason for that. */
+     * optionally its state in a word and the reason for that. The first two need a column. */
     const char *group_key, *done_key, *state_key, *reason_key;
     const char *rows_key, *groups_key; /* of the two lists in the JSON format */
     const char *const *groups;         /* in order, up to a NULL; others follow as rows have them */

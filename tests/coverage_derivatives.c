@@ -10,7 +10,7 @@ static bl_value written(bl_value (*write)(FILE *file, const document *d), const 
     char *text = NULL;
     size_t size = 0;
     FILE *file = open_memstream(&text, &size);
-    assert_ok(write(file, &(document){r, 1}));
+    assert_ok(write(file, &(document){r, 1, "cpu"}));
     ck_assert_int_eq(fclose(file), 0);
     bl_value copy = bl_string(text);
     free(text);

@@ -11,6 +11,7 @@
 #include <sys/wait.h>
 #include <zip.h>
 
+#define DEVICE "cuda (\"A\" & <B>)"
 #define HOSTILE "=1+<b>&\"</script>|"
 
 /* Made-up rows under the batching tracker's columns. */
@@ -45,7 +46,7 @@ static const char *content_of(const char *path) {
 static const char *written(bl_value (*write)(FILE *file, const document *d), report r) {
     data_set_folder(tool_path("data"));
     FILE *file = fopen(temporary_path("report"), "wb");
-    assert_ok(write(file, &(document){&r, 1}));
+    assert_ok(write(file, &(document){&r, 1, DEVICE}));
     fclose(file);
     return content_of(temporary_path("report"));
 }
@@ -91,20 +92,44 @@ static const char *workbook_part(const char *name) {
     return text;
 }
 
+/* tests/python/test_workbook.py reads the command's own workbooks with a spreadsheet library. */
 TEST(the_workbook_has_formulas_with_their_values) {
     written(write_xlsx, small_report(true));
-    const char *sheet = workbook_part("xl/worksheets/sheet1.xml");
-    assert_contains(sheet, "<c r=\"B2\" s=\"3\" t=\"b\"><v>1</v>");
-    assert_contains(sheet, "<f>SUMPRODUCT(($E$2:$E$6=$A27)*($G$2:$G$6=TRUE)*(1-(($B$2=TRUE)");
-    assert_contains(sheet, "<f>SUM(C4:C30)-C29-C30</f><v>3</v>");
-    assert_contains(sheet, "<autoFilter ref=\"D1:I6\"/>");
-    assert_contains(sheet, "state=\"frozen\"");
-    assert_contains(sheet, ">=1+&#60;b&#62;&#38;&#34;&#60;/script&#62;|</t>");
+    const char *summary = workbook_part("xl/worksheets/sheet0.xml");
+    assert_contains(summary, "<c r=\"B5\" s=\"3\" t=\"b\"><v>1</v>");
+    assert_contains(summary, "<f>SUMPRODUCT(('Batching rules'!$B$2:$B$6=$A30)*(1-(($B$5=TRUE)");
+    assert_contains(summary, "<f>SUM(C7:C33)-C32-C33</f><v>3</v>");
+    const char *list = workbook_part("xl/worksheets/sheet1.xml");
+    assert_contains(list, "<autoFilter ref=\"A1:F6\"/>");
+    assert_contains(list, "state=\"frozen\"");
+    assert_contains(list, ">=1+&#60;b&#62;&#38;&#34;&#60;/script&#62;|</t>");
+}
+
+TEST(text_too_long_for_a_cell_is_cut_between_characters) {
+    enum { LETTERS = 16384 }; /* of two bytes each, which is one more than fits */
+    char *text = scratch(2 * LETTERS + 1, 1);
+    for (size_t i = 0; i < 2 * LETTERS; i++)
+        text[i] = "\u00E9"[i % 2];
+    report r = small_report(false);
+    set_text(json_array_get(r.rows, 0), "reason", text);
+    written(write_xlsx, r);
+    const char *cut = bl_as_string(format_string(">%s</t>", text + 2));
+    ck_assert(strstr(workbook_part("xl/worksheets/sheet1.xml"), cut));
+}
+
+TEST(reports_name_their_device) {
+    json_t *json = json_loads(written(write_json, small_report(false)), 0, NULL);
+    ck_assert_str_eq(cell_text(json, "device"), DEVICE);
+    json_decref(json);
+    assert_contains(written(write_html, small_report(false)), "cuda (\\\"A\\\" & \\u003cB>)");
+    written(write_xlsx, small_report(false));
+    assert_contains(workbook_part("xl/worksheets/sheet0.xml"),
+                    ">cuda (&#34;A&#34; &#38; &#60;B&#62;)<");
 }
 
 TEST(the_formats_serve_any_tracker) {
     static const tracker other = {"other",
-                                  "Other",
+                                  "Other's: a title that is too long for a sheet",
                                   "",
                                   {{"name", "operator"},
                                    {"opset", "min_opset", .ticked = true},
@@ -123,10 +148,12 @@ TEST(the_formats_serve_any_tracker) {
     assert_contains(written(write_markdown, both[1]), "| k | 1 | 2 |\n| All | 1 | 2 |");
     assert_contains(written(write_html, both[1]), "\"opset\":13");
     FILE *file = fopen(temporary_path("report"), "wb");
-    assert_ok(write_xlsx(file, &(document){both, 2}));
+    assert_ok(write_xlsx(file, &(document){both, 2, DEVICE}));
     fclose(file);
-    assert_contains(workbook_part("xl/workbook.xml"), "<sheet name=\"Other\" sheetId=\"2\"");
-    assert_contains(workbook_part("xl/worksheets/sheet2.xml"), "($G$2:$G$3=TRUE))</f><v>1</v>");
+    assert_contains(workbook_part("xl/workbook.xml"),
+                    "<sheet name=\"Other's, a title that is too lo\" sheetId=\"3\"");
+    assert_contains(workbook_part("xl/worksheets/sheet0.xml"),
+                    "('Other''s, a title that is too lo'!$D$2:$D$3=TRUE))</f><v>1</v>");
     json_decref(both[1].rows);
 }
 
