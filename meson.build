@@ -11,7 +11,6 @@ project(
         'warning_level=2',
         'optimization=2',
         'debug=false',
-        'pkgconfig.relocatable=true',
     ],
 )
 

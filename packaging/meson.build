@@ -8,22 +8,33 @@ install_subdir(
     exclude_files: 'meson.build',
 )
 
-pkgconfig = import('pkgconfig')
-pkgconfig.generate(
-    name: 'batchlift',
-    description: 'vmap and composable derivatives for libtorch',
-    libraries: ['-L${libdir}', '-lbatchlift'],
-    version: meson.project_version(),
-    variables: {'libtorch': torch_root},
-)
-pkgconfig.generate(
-    name: 'batchlift-cpp',
-    description: 'Batchlift with the libtorch that it was built against, for batchlift.hpp',
-    requires: 'batchlift',
-    extra_cflags: torch_cpp_args,
-    libraries: [f'-L@torch_lib@', f'-Wl,-rpath,@torch_lib@', '-ltorch_cpu', '-lc10'],
-    version: meson.project_version(),
-)
+# The package files find the prefix from their own folder, so that it can be moved. pkg-config 0.29
+# may replace a variable named "prefix" with the folder two levels up. That is wrong for a libdir
+# such as lib/x86_64-linux-gnu, where the variable needs another name than Meson's generator gives it.
+fs = import('fs')
+prefix = get_option('prefix')
+to_prefix = fs.relative_to(prefix, prefix / get_option('libdir') / 'pkgconfig')
+torch_cflags = []
+foreach flag : torch_cpp_args
+    torch_cflags += flag.replace(' ', '\\ ')
+endforeach
+foreach name : ['batchlift.pc', 'batchlift-cpp.pc']
+    configure_file(
+        input: name + '.in',
+        output: name,
+        configuration: {
+            'VERSION': meson.project_version(),
+            'ROOT': to_prefix == '../..' ? 'prefix' : 'root',
+            'TO_PREFIX': to_prefix,
+            'LIBDIR': fs.relative_to(prefix / get_option('libdir'), prefix),
+            'INCLUDEDIR': fs.relative_to(prefix / get_option('includedir'), prefix),
+            'LIBTORCH': torch_root.replace(' ', '\\ '),
+            'TORCH_CFLAGS': ' '.join(torch_cflags),
+        },
+        install_dir: get_option('libdir') / 'pkgconfig',
+        install_tag: 'devel',
+    )
+endforeach
 
 cmake_folder = get_option('prefix') / get_option('libdir') / 'cmake/Batchlift'
 foreach name : ['BatchliftConfig.cmake', 'BatchliftConfigVersion.cmake']
@@ -33,7 +44,7 @@ foreach name : ['BatchliftConfig.cmake', 'BatchliftConfigVersion.cmake']
         configuration: {
             'VERSION': meson.project_version(),
             'MAJOR': meson.project_version().split('.')[0],
-            'TO_INCLUDE': import('fs').relative_to(
+            'TO_INCLUDE': fs.relative_to(
                 get_option('prefix') / get_option('includedir'),
                 cmake_folder,
             ),

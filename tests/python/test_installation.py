@@ -1,5 +1,6 @@
 """Installs the build into a temporary folder, and uses it from there as a user would."""
 
+import json
 import os
 import re
 import shutil
@@ -37,8 +38,9 @@ def library(prefix):
 @pytest.fixture(scope="module")
 def flags(prefix, library):
     def ask(*question):
-        command = ["pkg-config", f"--define-variable=prefix={prefix}", *question]
-        found = run(*command, cwd=prefix, PKG_CONFIG_PATH=library.parent / "pkgconfig")
+        found = run(
+            "pkg-config", *question, cwd=prefix, PKG_CONFIG_PATH=library.parent / "pkgconfig"
+        )
         return [*found.split(), f"-Wl,-rpath,{library.parent}"]
 
     return ask
@@ -68,6 +70,28 @@ def test_a_c_program_builds_through_pkg_config(flags, tmp_path):
     found = flags("batchlift", "--cflags", "--libs")
     run("cc", *options, CONSUMER / "main.c", *found, cwd=tmp_path)
     assert run("./a.out", cwd=tmp_path) == GRADIENTS
+
+
+@pytest.mark.parametrize("libdir", ["lib", "lib/x86_64-linux-gnu"])
+def test_pkg_config_finds_the_folders_of_a_moved_prefix(libdir, flags, tmp_path):
+    """Configuring is enough to make the package files, which go where Meson would put them."""
+    libtorch = flags("batchlift", "--variable=libtorch")[0]
+    options = ["--prefix=/first", f"--libdir={libdir}", f"-Dlibtorch={libtorch}"]
+    run("meson", "setup", "-Dauto_features=disabled", *options, "build", ROOT, cwd=tmp_path)
+    moved = tmp_path.resolve() / "moved"
+    folder = moved / libdir / "pkgconfig"
+    folder.mkdir(parents=True)
+    installed = json.loads(run("meson", "introspect", "--installed", "build", cwd=tmp_path))
+    for source, target in installed.items():
+        if source.endswith(".pc"):
+            shutil.copy(source, moved / Path(target).relative_to("/first"))
+    for package in ("batchlift", "batchlift-cpp"):
+        # Which of these is the default depends on how pkg-config was built.
+        for guess in ("--define-prefix", "--dont-define-prefix"):
+            question = [guess, package, "--cflags-only-I", "--libs-only-L"]
+            found = run("pkg-config", *question, cwd=tmp_path, PKG_CONFIG_PATH=folder).split()
+            paths = {flag[:2] + os.path.normpath(flag[2:]) for flag in found if str(moved) in flag}
+            assert paths == {f"-I{moved}/include", f"-L{moved}/{libdir}"}
 
 
 def test_the_cpp_header_finds_libtorch_through_pkg_config(prefix, flags, tmp_path):
