@@ -80,6 +80,14 @@ if mpi_dep.found()
     ranks = find_program('../scripts/ranks')
     two_ranks = executable('two-ranks', 'two_ranks.c', dependencies: [batchlift_mpi_dep, digits_dep])
     test('two ranks', ranks, args: ['2', two_ranks, digits_file], timeout: 330)
+    two_ranks_in_pieces = executable(
+        'two-ranks-in-pieces',
+        'two_ranks.c',
+        '../runtime/mpi/transport.c',
+        c_args: '-DPIECE_BYTES=500',
+        dependencies: [batchlift_dep, mpi_dep, digits_dep],
+    )
+    test('two ranks, in pieces', ranks, args: ['2', two_ranks_in_pieces, digits_file], timeout: 330)
     test('scaling benchmark', ranks, args: ['2', bench_ranks, 'tiny'], timeout: 330)
 endif
 

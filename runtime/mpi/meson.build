@@ -1,8 +1,5 @@
 mpi_option = get_option('mpi').disable_auto_if(meson.is_subproject())
 mpi_dep = dependency('mpi', language: 'c', method: 'config-tool', required: mpi_option)
-if mpi_dep.found() and not cc.has_function('MPI_Allgatherv_c', dependencies: mpi_dep, required: mpi_option.enabled())
-    mpi_dep = dependency('', required: false)
-endif
 
 if mpi_dep.found()
     mpi_lib = shared_library(
