@@ -59,6 +59,16 @@ foreach source : test_sources
     endif
 endforeach
 
+kernels_alone = executable(
+    'kernels-alone',
+    'kernels_alone.c',
+    '../runtime/plan/kernels/choose.c',
+    objects: kernel_objects,
+    include_directories: inner_include,
+    dependencies: system_deps,
+)
+test('kernels alone', kernels_alone, timeout: 120)
+
 test('quickstart', quickstart, args: digits_file, timeout: 300)
 test('newton', newton)
 test('ensemble', ensemble, args: digits_file, timeout: 300)
