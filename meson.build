@@ -79,7 +79,14 @@ torch_dep = declare_dependency(
     dependencies: [cpp.find_library('torch_cpu', dirs: torch_lib), cpp.find_library('c10', dirs: torch_lib)],
 )
 
-jansson_dep = dependency('jansson')
+jansson_dep = dependency('jansson', required: false, allow_fallback: true)
+if not jansson_dep.found()
+    error(
+        'jansson\'s headers were not found. Install them and pkg-config:',
+        '`apt install libjansson-dev pkg-config`, `dnf install jansson-devel pkgconf`,',
+        'or `conda install -c conda-forge jansson pkg-config`.',
+    )
+endif
 system_deps = [dependency('threads'), cc.find_library('m')]
 
 # Where installed files look for the libraries that they were built against.

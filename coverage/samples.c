@@ -1,6 +1,8 @@
 /* Reads the sample files, and finds an op's samples. */
 #include "samples.h"
 
+#include "aten/abilities.h"
+
 #include "draw.h"
 #include "files.h"
 
@@ -54,6 +56,11 @@ static bool is_workspace(const json_t *value) {
     return json_integer_value(value) > 0 || is_name_list(value);
 }
 
+static bool is_ability(const json_t *value) {
+    const char *text = json_string_value(value);
+    return text && strcmp(text, "grouped attention") == 0;
+}
+
 static const struct {
     const char *key, *expected;
     bool (*holds)(const json_t *value);
@@ -72,6 +79,7 @@ static const struct {
     {"unavailable", "a part of libtorch's error message", is_text},
     {"unshared_draws", "a part of the error under the same randomness", is_text},
     {"inference", "true or false", is_boolean},
+    {"needs", "\"grouped attention\"", is_ability},
     {"note", "text", is_text},
 };
 
@@ -102,6 +110,8 @@ static bl_value add_samples(const char *file, json_t *list) {
             return fail_within(checked, "%s #%zu", file, i + 1);
         if (json_object_set_new(spec, "where", json_sprintf("%s #%zu", file, i + 1)) != 0)
             return fail("the name of %s is not UTF-8", file);
+        if (json_object_get(spec, "needs") && !shim_is_able(SHIM_GROUPED_ATTENTION))
+            continue;
         const json_t *ops = json_object_get(spec, "ops");
         for (size_t k = 0; k < json_array_size(ops); k++) {
             const char *name = json_string_value(json_array_get(ops, k));

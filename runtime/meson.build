@@ -3,6 +3,7 @@ inner_include = include_directories('.')
 
 shim_lib = static_library(
     'shim',
+    'aten/abilities.cpp',
     'aten/allocator.cpp',
     'aten/autograd.cpp',
     'aten/direct.cpp',
@@ -15,7 +16,21 @@ shim_lib = static_library(
     dependencies: torch_dep,
     gnu_symbol_visibility: 'inlineshidden',
     # Nearly all the time goes into libtorch's headers, which are then read only once.
-    override_options: ['unity=on', 'unity_size=16'],
+    override_options: ['unity=on', 'unity_size=100'],
+)
+
+# Another libtorch lacks some of the symbols that the shim refers to. With weak references the
+# library loads all the same, and can say what is wrong. One strong reference to each of libtorch's
+# two libraries keeps them needed, and write-ops-header still fails to link if a symbol is missing.
+objcopy = run_command(cpp.cmd_array(), '-print-prog-name=objcopy', check: true).stdout().strip()
+weakened = []
+foreach pattern : ['!*GetCPUAllocator*', '*3c10*', '*2at*', '*5torch*', '*8TypeMeta*', 'torch_*']
+    weakened += '--weaken-symbol=' + pattern
+endforeach
+shim_object = custom_target(
+    input: shim_lib.extract_all_objects(recursive: false),
+    output: 'shim.o',
+    command: [objcopy, '--wildcard', weakened, '@INPUT0@', '@OUTPUT@'],
 )
 
 subdir('include/batchlift')
@@ -115,7 +130,8 @@ runtime_lib = static_library(
     'runtime',
     runtime_sources,
     ops_header,
-    objects: [shim_lib.extract_all_objects(recursive: false), kernel_objects],
+    shim_object,
+    objects: kernel_objects,
     include_directories: [public_include, inner_include],
     c_args: '-DBATCHLIFT_VERSION="@0@"'.format(meson.project_version()),
     dependencies: [torch_dep, jansson_dep, system_deps],

@@ -114,6 +114,5 @@ TEST(of_a_recorded_node) {
     assert_ok(runtime_start());
     graph_node node = {.op = op_named("tanh")};
     ck_assert(node_takes(&node, "self") && !node_takes(&node, "slef"));
-    bl_scope scope = bl_enter();
-    assert_fails(bl_leave(scope, node_argument(&node, "slef")), COMPLAINT);
+    assert_fails(node_argument(&node, "slef"), COMPLAINT);
 }

@@ -50,8 +50,10 @@ TEST(lists_the_declared_overloads) {
     const report *r = batching_report("", NULL);
     ck_assert_uint_eq(json_object_size(baseline_rows()), 2585);
     size_t present = 0, listed = 0;
-    for (size_t i = 0; i < catalog_size(); i++)
-        present += json_object_get(baseline_rows(), catalog_at(i)->name) != NULL;
+    for (size_t i = 0; i < catalog_size(); i++) {
+        const op_record *op = catalog_at(i);
+        present += !(op->traits & SHIM_GENERATED) && json_object_get(baseline_rows(), op->name);
+    }
     for (size_t i = 0; i < json_array_size(r->rows); i++) {
         const json_t *row = json_array_get(r->rows, i);
         const char *name = cell_text(row, "name");
@@ -300,9 +302,10 @@ TEST(derivatives_answer_to_finite_differences) {
 }
 
 TEST(results_need_not_be_tensors) {
-    assert_ok(load_sample_text("[{'ops': ['dim', 'is_nonzero'], 'args': {'self': 'bool[1]'}}]"));
-    const report *r = batching_report("^(dim|is_nonzero)$", &first_order);
-    ck_assert_str_eq(cell_text(row_named(r, "dim"), "implemented"), "TRUE");
+    assert_ok(
+        load_sample_text("[{'ops': ['is_complex', 'is_nonzero'], 'args': {'self': 'bool[1]'}}]"));
+    const report *r = batching_report("^(is_complex|is_nonzero)$", &first_order);
+    ck_assert_str_eq(cell_text(row_named(r, "is_complex"), "implemented"), "TRUE");
     ck_assert_str_eq(cell_text(row_named(r, "is_nonzero"), "implemented"), "FALSE");
 }
 

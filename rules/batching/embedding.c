@@ -2,6 +2,8 @@
  * within its own V. */
 #include "indices.h"
 
+#include "aten/abilities.h"
+
 /* The rows of the stacked table that `indices` stand for, with the batch in front. */
 static bl_value stacked_rows(const batch_call *c, int64_t rows) {
     bl_value indices = batched(c, "indices");
@@ -148,6 +150,9 @@ static bl_value given_bags(const batch_call *c) {
 static bl_value embedding_bag_backward(batch_call *c) {
     if (takes(c, "sparse") && arg_int(c, "sparse"))
         return fail("a sparse gradient cannot be batched; use sparse=False");
+    if (arg_int(c, "scale_grad_by_freq") && !shim_is_able(SHIM_BAG_FREQUENCIES))
+        return fail("this libtorch's kernel gives wrong results with scale_grad_by_freq; "
+                    "differentiate embedding_bag with grad or vjp, or use a newer libtorch");
     bl_value grad = arg(c, "grad"), sizes = bl_unsqueeze(arg(c, "bag_size"), 1);
     if (arg_int(c, "mode") == BAG_MAX) {
         bl_value table = bl_new_zeros(grad, expected_shape(c, 0));

@@ -2,6 +2,8 @@
  * and do so in every mode and order, as they do in libtorch's first backward. */
 #include "kinds.h"
 
+#include "aten/abilities.h"
+
 enum { BAG_SUM, BAG_MEAN, BAG_MAX };
 
 /* For each index, [..., 1]: how many times it occurs in `indices`. */
@@ -51,6 +53,11 @@ static bl_value bags_of(const op_call *c) {
 static bl_value sum_by_bag(bl_value rows, bl_value bags, int64_t count) {
     bl_value zeros = bl_new_zeros(rows, BL_TUPLE(count + 1, bl_size(rows, 1)));
     return bl_slice(bl_index_add(zeros, 0, bags, rows), 0, 0, count);
+}
+
+static bool beyond_the_bag_kernel(const op_call *c) {
+    return beyond_plain_reverse(c) || (scales_by_frequency(c) && is_tracked(c, "weight") &&
+                                       !shim_is_able(SHIM_BAG_FREQUENCIES));
 }
 
 static bl_value embedding_bag(op_call *c) {
@@ -113,7 +120,7 @@ static bl_value with_backward(op_call *c) {
 static const derivative_entry table[] = {
     {"embedding", TANGENT(scales_tangent, embedding_tangent)},
     {"embedding_dense_backward", DEFINED(scales_by_frequency, embedding_backward)},
-    {"_embedding_bag", DEFINED(beyond_plain_reverse, embedding_bag)},
+    {"_embedding_bag", DEFINED(beyond_the_bag_kernel, embedding_bag)},
     {"_embedding_bag_forward_only", DEFINED(always, with_backward)},
     {"_embedding_bag_backward", DEFINED(is_dense, embedding_bag_backward)},
     {"_embedding_bag_dense_backward", DEFINED(always, embedding_bag_backward)},

@@ -146,6 +146,7 @@ static const derivative_entry table[] = {
     {"index_put", DEFINED(puts_alike_under_mask, index_put)},
     {"_index_put_impl", REPLACED(always, as_index_put)},
     {"_index_put_impl_", REPLACED(always, as_index_put)},
+    {"narrow_copy", AS_BASE(always)},
     {"narrow.Tensor", REPLACED(always, batching_definition)},
     {"as_strided_scatter", DEFINED(tracks_self_in_reverse, as_strided_scatter)},
     {"masked_scatter_backward", TANGENT(in_forward_mode, masked_scatter_backward_tangent)},

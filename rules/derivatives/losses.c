@@ -67,6 +67,17 @@ static bl_value norm_slopes(bl_value gaps, bl_value norms, double p) {
 }
 
 /* libtorch's derivative of this op also pairs each row with itself, which gives NaN. */
+static bl_value distance_gradient(const op_call *c) {
+    return arg(c, takes(c, "grad") ? "grad" : "grad_output");
+}
+
+static bl_value cdist_backward(op_call *c) {
+    bl_value gaps = bl_sub(bl_unsqueeze(arg(c, "x1"), -2), bl_unsqueeze(arg(c, "x2"), -3));
+    bl_value slopes = norm_slopes(gaps, bl_unsqueeze(arg(c, "cdist"), -1), arg_float(c, "p"));
+    bl_value pulls = bl_mul(slopes, bl_unsqueeze(distance_gradient(c), -1));
+    return bl_sum_to_size(bl_sum(pulls, BL_TUPLE(-2)), bl_shape(plain_result(c, 0)));
+}
+
 static bl_value pdist_backward(op_call *c) {
     bl_value x = arg(c, "self");
     int64_t rows = bl_size(x, 0);
@@ -74,9 +85,8 @@ static bl_value pdist_backward(op_call *c) {
     bl_value first = bl_select(pairs, 0, 0);
     bl_value second = bl_select(pairs, 0, 1);
     bl_value gaps = bl_sub(bl_index_select(x, 0, first), bl_index_select(x, 0, second));
-    bl_value grad = arg(c, takes(c, "grad") ? "grad" : "grad_output");
     bl_value pulls = bl_mul(norm_slopes(gaps, bl_unsqueeze(arg(c, "pdist"), 1), arg_float(c, "p")),
-                            bl_unsqueeze(grad, 1));
+                            bl_unsqueeze(distance_gradient(c), 1));
     return bl_index_add(bl_index_add(bl_zeros_like(x), 0, first, pulls), 0, second, pulls, -1);
 }
 
@@ -185,7 +195,7 @@ static const derivative_entry table[] = {
     {"_ctc_loss_backward", DEFINED(by_grad_alone, ctc_loss_backward)},
     {"_ctc_loss_backward.Tensor", DEFINED(by_grad_alone, ctc_loss_backward)},
     {"_cdist_forward", TRANSPOSED},
-    {"_cdist_backward", TRANSPOSED},
+    {"_cdist_backward", DEFINED(always, cdist_backward)},
     {"_pdist_forward", TRANSPOSED},
     {"_pdist_backward", DEFINED(always, pdist_backward)},
     {"_euclidean_dist", TRANSPOSED},

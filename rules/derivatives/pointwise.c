@@ -87,6 +87,14 @@ static bl_value heaviside(op_call *c) {
     return bl_where(bl_eq(arg(c, "self"), 0), arg(c, "values"), plain_result(c, 0));
 }
 
+/* It follows `self`, a step away, unless that has reached `other`. */
+static bl_value next_after(op_call *c) {
+    bl_value x = arg(c, "self");
+    bl_value moves = bl_logical_and(bl_isfinite(x), bl_ne(x, arg(c, "other")));
+    return bl_where(moves, bl_sub(plain_result(c, 0), bl_sub(constant(c, "self"), x)),
+                    plain_result(c, 0));
+}
+
 static bl_value remainder_of_number(op_call *c) {
     return bl_remainder(bl_full_like(arg(c, "other"), arg(c, "self")), arg(c, "other"));
 }
@@ -119,6 +127,7 @@ static const derivative_entry table[] = {
     {"acosh_", AS_BASE(always)},
     {"asinh_", AS_BASE(always)},
     {"atanh_", AS_BASE(always)},
+    {"ldexp_", AS_BASE(always)},
     {"logical_not_", AS_BASE(always)},
     {"floor_divide", PIECEWISE_CONSTANT},
     {"floor_divide.Scalar", PIECEWISE_CONSTANT},
@@ -129,6 +138,7 @@ static const derivative_entry table[] = {
     {"randint_like.generator", PIECEWISE_CONSTANT},
     {"randint_like.low_dtype", PIECEWISE_CONSTANT},
     {"randint_like.low_generator_dtype", PIECEWISE_CONSTANT},
+    {"nextafter", DEFINED(always, next_after)},
     {"heaviside", DEFINED(always, heaviside)},
     {"remainder.Scalar_Tensor", DEFINED(always, remainder_of_number)},
     {"_fused_sgd_", REPLACED(always, batching_definition)},

@@ -8,7 +8,9 @@ static bl_value logcumsumexp(op_call *c) {
 }
 
 static bl_value extremes(op_call *c) {
-    return forward_to(c, "aminmax");
+    bl_value over = is_given(c, "dim") ? BL_TUPLE(arg(c, "dim")) : BL_EMPTY;
+    bl_value keep = takes(c, "keepdim") ? arg(c, "keepdim") : BL_DEFAULT;
+    return BL_TUPLE(bl_amin(arg(c, "self"), over, keep), bl_amax(arg(c, "self"), over, keep));
 }
 
 static bl_value power_sum(op_call *c) {
@@ -64,6 +66,7 @@ static bl_value segment_reduce_backward(op_call *c) {
 
 static const derivative_entry table[] = {
     {"_logcumsumexp", DEFINED(always, logcumsumexp)},
+    {"aminmax", DEFINED(always, extremes)},
     {"_aminmax", DEFINED(always, extremes)},
     {"_aminmax.dim", DEFINED(always, extremes)},
     {"linalg__powsum", DEFINED(always, power_sum)},

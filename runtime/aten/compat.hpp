@@ -1,6 +1,8 @@
 // Every difference between the versions of libtorch that Batchlift builds against.
 #pragma once
 
+#include "aten/abilities.h"
+
 #include <ATen/core/Tensor.h>
 #include <torch/version.h>
 
@@ -28,12 +30,24 @@ template <typename Node, typename... Args> auto make_node(Args &&...args) {
         return std::make_shared<Node>(std::forward<Args>(args)...);
 }
 
-// Whether a shallow copy is for variable_data() (`.data`), which alone gives the copy a counter of
-// writes of its own and forbids reshaping it. 2.16 passes that counter by reference, and earlier
-// versions as a temporary.
+inline bool is_able(shim_ability ability) {
+    switch (ability) {
+    case SHIM_GROUPED_ATTENTION:
+        return !LIBTORCH_BEFORE(9);
+    case SHIM_BAG_FREQUENCIES:
+        return !LIBTORCH_BEFORE(14);
+    }
+    return false;
+}
+
+// Whether a shallow copy is for variable_data() (`.data`), which gives the copy a counter of writes
+// of its own and forbids reshaping it. 2.16 passes that counter by reference, and earlier versions
+// as a temporary. In the oldest, detach() passes another tensor's by reference, and forbids it too.
 inline bool copies_for_data(const c10::TensorImpl &source, const c10::VariableVersion &counter,
-                            bool may_reshape) {
-    return !may_reshape && &counter != &source.version_counter();
+                            bool counter_is_temporary, bool may_reshape) {
+    if (may_reshape || counter_is_temporary)
+        return !may_reshape;
+    return !LIBTORCH_BEFORE(15) && &counter != &source.version_counter();
 }
 
 using RangeWork = void (*)(int64_t begin, int64_t end, void *context);

@@ -169,9 +169,18 @@ AtenTensorOpaque *shim_to_aten(shim_tensor *tensor) {
 }
 
 const char *shim_dtype_name(int dtype) {
-    return !is_dtype(dtype) ? nullptr : guarded_pointer([&] {
-        return c10::getDtypeNames(static_cast<c10::ScalarType>(dtype)).first.data();
-    });
+    // Copies, since older versions of libtorch give each name as a temporary.
+    using Names = std::array<std::string, static_cast<size_t>(c10::ScalarType::Undefined)>;
+    static const Names &names = *[] {
+        auto *const kept = new Names; // never freed: other threads may print while this one exits
+        Names &all = *kept;
+        const bool usable = shim_check_version(); // a dtype can be printed before start-up
+        for (size_t code = 0; usable && code < all.size(); code++)
+            guarded(
+                [&] { all[code] = c10::getDtypeNames(static_cast<c10::ScalarType>(code)).first; });
+        return kept;
+    }();
+    return is_dtype(dtype) && !names[dtype].empty() ? names[dtype].c_str() : nullptr;
 }
 
 size_t shim_dtype_size(int dtype) {

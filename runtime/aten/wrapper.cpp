@@ -65,15 +65,12 @@ public:
 
     c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion &counter,
                                                            bool may_reshape) const override {
-        // `.data` means no history at any level.
-        if (compat::copies_for_data(*this, counter, may_reshape))
-            return at::Tensor(twin()).detach().getIntrusivePtr();
-        return twin();
+        return shallow_copy(compat::copies_for_data(*this, counter, false, may_reshape));
     }
 
     c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion &&counter,
                                                            bool may_reshape) const override {
-        return shallow_copy_and_detach(counter, may_reshape);
+        return shallow_copy(compat::copies_for_data(*this, counter, true, may_reshape));
     }
 
     void shallow_copy_from(const c10::intrusive_ptr<TensorImpl> &) override {
@@ -90,6 +87,13 @@ private:
         auto copy = c10::make_intrusive<Wrapper>(payload_, *this, false);
         copy->version_counter_ = version_counter_;
         return copy;
+    }
+
+    // `.data` means no history at any level.
+    c10::intrusive_ptr<TensorImpl> shallow_copy(bool for_data) const {
+        if (for_data)
+            return at::Tensor(twin()).detach().getIntrusivePtr();
+        return twin();
     }
 
     void drop_payload() {

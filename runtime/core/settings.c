@@ -45,5 +45,6 @@ void give_warning(const char *message) {
 }
 
 bl_value bl_seed(uint64_t seed) {
+    TRY(runtime_start());
     return shim_seed(seed) ? BL_NONE : fail_from_shim();
 }

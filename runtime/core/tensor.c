@@ -72,6 +72,7 @@ bl_value bl_tensor(bl_value dtype, bl_value shape, const void *data) {
 }
 
 static bl_value read_elements(bl_value tensor, bl_value dtype, void *out, size_t count) {
+    TRY(runtime_start());
     if (is_number(tensor)) {
         shim_value number = number_for_shim(tensor);
         tensor = tensor_adopt(shim_wrapped_number(&number));
