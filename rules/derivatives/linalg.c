@@ -182,6 +182,7 @@ static const derivative_entry table[] = {
     {"linalg_cond", DEFINED(needs_inverse, condition_number)},
     {"linalg_cond.p_str", DEFINED(needs_inverse, condition_number)},
     {"vander", DEFINED(always, vander)},
+    {"cholesky", TRANSPOSED},
     {"cholesky_inverse", TRANSPOSED},
     {"triangular_solve", TRANSPOSED},
     {"ormqr", TRANSPOSED},

@@ -106,12 +106,13 @@ static bool add_convolution(search *s, const graph_node *node, double scale) {
 
 static bool add_lookup(search *s, const graph_node *node, bl_value indices, bl_value values,
                        double scale) {
-    bl_value table = items_of(node->results)[0], skipped = node_argument(node, "padding_idx");
+    bl_value table = items_of(node->results)[0];
+    bool skips = node_takes(node, "padding_idx");
     if (bl_rank(table) == 0 || !is_tensor(indices) || dtype_size(indices) == 1 /* a mask */)
         return false;
     term made = {TERM_LOOKUP, .scale = scale, .rows = bl_size(table, 0),
                  .positions = bl_numel(indices),
-                 .skipped_row = is_none(skipped) ? -1 : bl_as_int(skipped)};
+                 .skipped_row = skips ? bl_as_int(node_argument(node, "padding_idx")) : -1};
     made.columns = bl_numel(table) / made.rows;
     return bl_numel(values) == made.positions * made.columns && add_term(s, made, indices, values);
 }
