@@ -105,3 +105,5 @@ endif
 # Driven by pytest.
 executable('copy-safetensors', 'copy_safetensors.c', dependencies: batchlift_internal_dep)
 executable('export-workloads', 'export_workloads.c', dependencies: [batchlift_internal_dep, workloads_dep])
+
+subdir('cuda')

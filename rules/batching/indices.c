@@ -1,5 +1,11 @@
 #include "indices.h"
 
+#include "core/level.h"
+
+bool leaves_check_to_kernel(bl_value index) {
+    return meta_of(index).device_type != SHIM_CPU && is_being_recorded();
+}
+
 bl_value require_in_range(bl_value index, int64_t size, const char *what) {
     bl_value message = format_string("%s is out of range for size %lld", what, (long long)size);
     return require_all(bl_logical_and(bl_ge(index, 0), bl_lt(index, size)), bl_as_string(message));

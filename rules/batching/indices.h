@@ -7,6 +7,10 @@
 /* Fails unless all of `index` lies in 0..size-1. `what` names one index. */
 bl_value require_in_range(bl_value index, int64_t size, const char *what);
 
+/* A replay must not wait for a GPU to check an index that the loop leaves to the op's kernel. When
+ * this is true, a rule hands a bad index to a kernel that refuses it, as the loop does. */
+bool leaves_check_to_kernel(bl_value index);
+
 /* Negative indices counted from the end. One that is out of range stays so. */
 bl_value wrap_indices(bl_value index, int64_t size);
 

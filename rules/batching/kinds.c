@@ -61,7 +61,12 @@ bl_value batched_flat(const batch_call *c, const char *name) {
 }
 
 bl_value require_all(bl_value condition, const char *message) {
-    return bl__assert_async_msg(bl_all_default(condition), message);
+    bl_value holds = bl_all_default(condition);
+    int device = meta_of(holds).device_type;
+    /* An assertion that fails on a GPU takes the process's CUDA context with it. */
+    if (device != SHIM_CPU && device != SHIM_META)
+        holds = bl_to(holds, "cpu", BL_BOOL);
+    return bl__assert_async_msg(holds, message);
 }
 
 bl_value batch_without_elements(batch_call *c) {
@@ -186,7 +191,7 @@ dims broadcast_arguments(batch_call *c) {
     align_ranks(c);
     FOR_TENSOR_PARAMS(i, c) {
         if (is_tensor(c->args[i]) && !has_sizes(c->args[i], &shape))
-            c->args[i] = bl_expand(c->args[i], dims_value(&shape));
+            c->args[i] = bl_expand(scalar_to_device(c, c->args[i], c->args[i]), dims_value(&shape));
     }
     return shape;
 }

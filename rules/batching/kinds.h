@@ -66,7 +66,7 @@ bl_value batched_flat(const batch_call *c, const char *name);
 /* The answer to a call whose mapped arguments have no elements, so that all examples are alike. */
 bl_value batch_without_elements(batch_call *c);
 
-/* Fails, now or on the device, unless all of `condition` is true. */
+/* Fails unless all of `condition` is true. On a GPU it waits for the answer. */
 bl_value require_all(bl_value condition, const char *message);
 
 #endif

@@ -83,6 +83,9 @@ static bl_value repeat_interleave(batch_call *c) {
 static bl_value one_hot(batch_call *c) {
     bl_value labels = arg(c, "self");
     int64_t classes = arg_int(c, "num_classes");
+    if (classes != -1 && leaves_check_to_kernel(labels))
+        return bl_scatter_value(bl_new_zeros(labels, with_batch(c, expected_shape(c, 0))), -1,
+                                bl_unsqueeze(labels, -1), 1);
     if (classes != -1) {
         TRY(require_in_range(labels, classes, "a class label"));
         return cast(bl_eq(bl_unsqueeze(labels, -1), multiples(classes, 1, labels)), BL_INT64);

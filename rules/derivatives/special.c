@@ -2,6 +2,8 @@
  */
 #include "kinds.h"
 
+#include "../batching/kinds.h"
+
 #include <string.h>
 
 static bl_value argument(const op_call *c) {
@@ -85,7 +87,7 @@ static bl_value polynomial(const op_call *c, step (*step_at)(double k)) {
         return fail("a polynomial is differentiated up to degree %d", MAX_DEGREE);
     }
     /* A recorded call may be replayed on other degrees. */
-    TRY(bl__assert_async_msg(bl_all(bl_le(degrees, top)), "a degree exceeds the recorded ones"));
+    TRY(require_all(bl_le(degrees, top), "a degree exceeds the recorded ones"));
     bl_value current = bl_ones_like(plain_result(c, 0));
     bl_value previous = bl_zeros_like(current);
     for (int k = 0; k + 1 <= top; k++) {

@@ -138,11 +138,14 @@ void shim_object_free(void *object);
 
 /* Tensors ------------------------------------------------------------------------------------ */
 
+/* The kinds of device that are told apart, as c10::DeviceType numbers them. */
+enum { SHIM_CPU = 0, SHIM_CUDA = 1, SHIM_META = 9 };
+
 typedef struct shim_meta {
     int dtype, rank;
     const int64_t *sizes, *strides; /* no strides unless `dense` */
     int64_t offset, numel;
-    int device_type, device_index; /* type 0 is the CPU */
+    int device_type, device_index;
     bool dense;                    /* strided: neither sparse, nested nor quantised */
     bool contiguous, conjugate, negative, zero, wrapped_number;
 } shim_meta;
@@ -204,12 +207,14 @@ int64_t shim_version(const shim_tensor *tensor);
 typedef struct shim_modes {
     uint64_t included, excluded;
     bool grad, forward_grad, inference;
+    bool device_threads; /* whether a backward pass may go to a thread for each GPU */
 } shim_modes;
 
 shim_modes shim_get_modes(void);
 void shim_set_modes(const shim_modes *modes);
 
-/* Changes `modes` to send all ops to the front hook; to let autograd run. */
+/* Changes `modes` to send all ops, those of backward passes too, to the front hook on this thread;
+ * to let autograd run. */
 void shim_modes_intercept(shim_modes *modes);
 void shim_modes_allow_autograd(shim_modes *modes);
 

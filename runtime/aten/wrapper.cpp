@@ -134,7 +134,7 @@ shim_modes shim_get_modes(void) {
     const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
     const c10::AutogradState &state = c10::AutogradState::get_tls_state();
     return {keys.included_.raw_repr(), keys.excluded_.raw_repr(), state.get_grad_mode(),
-            state.get_fw_grad_mode(), state.get_inference_mode()};
+            state.get_fw_grad_mode(), state.get_inference_mode(), state.get_multithreading_enabled()};
 }
 
 void shim_set_modes(const shim_modes *modes) {
@@ -146,11 +146,13 @@ void shim_set_modes(const shim_modes *modes) {
     state.set_grad_mode(modes->grad);
     state.set_fw_grad_mode(modes->forward_grad);
     state.set_inference_mode(modes->inference);
+    state.set_multithreading_enabled(modes->device_threads);
 }
 
 void shim_modes_intercept(shim_modes *modes) {
     modes->included |= DispatchKeySet(front_key).raw_repr();
     modes->excluded &= ~DispatchKeySet(front_key).raw_repr();
+    modes->device_threads = false;
 }
 
 void shim_modes_allow_autograd(shim_modes *modes) {

@@ -1,4 +1,5 @@
 /* clipped_grad and grad_norms: takes the batch in chunks, by a recipe where there can be one. */
+#include "aten/cuda.h"
 #include "aten/direct.h"
 #include "clip/cache.h"
 #include "clip/recipe.h"
@@ -16,8 +17,8 @@
 #include <string.h>
 
 /* A chunk's memory. It is more for a large model, since each chunk also passes over all parameters.
- */
-enum { CHUNK_BYTES = 32 << 20, CHUNK_BYTES_PER_PARAM_BYTE = 8 };
+ * A GPU needs large chunks to keep it busy, so there one may take a share of the whole. */
+enum { CHUNK_BYTES = 32 << 20, CHUNK_BYTES_PER_PARAM_BYTE = 8, CHUNKS_PER_GPU = 32 };
 
 /* The settings are a tuple of these; MAX_NORM is none for grad_norms. The function's state is
  * (settings, cache). */
@@ -57,6 +58,11 @@ static bl_value run_examples(bl_value state, bl_value args) {
                     args);
 }
 
+/* Finding out whether all examples are finite would mean waiting for any other device. */
+static bool can_look_at(bl_value tensor) {
+    return !level_current() && meta_of(tensor).device_type == SHIM_CPU;
+}
+
 static bl_value run_chunk(bl_value state, bl_value args, bool careful) {
     bl_value found = run_examples(state, args), params = bl_tree_leaves(items_of(args)[0]);
     TRY(found);
@@ -65,7 +71,7 @@ static bl_value run_chunk(bl_value state, bl_value args, bool careful) {
     if (is_none(max_norm))
         return BL_TUPLE(norms, BL_NONE, BL_EMPTY);
     bl_value total = bl_sum(norms), kept = BL_NONE, usable = norms;
-    if (careful && (level_current() || !isfinite(bl_as_float(total)))) {
+    if (careful && (!can_look_at(total) || !isfinite(bl_as_float(total)))) {
         kept = bl_isfinite(norms);
         usable = bl_where(kept, norms, 0);
     }
@@ -128,6 +134,9 @@ static int64_t chunk_count(const batch *b, const recipe *how) {
         param_bytes +=
             (double)bl_numel(items_of(b->params)[i]) * (double)dtype_size(items_of(b->params)[i]);
     double room = fmax(CHUNK_BYTES, CHUNK_BYTES_PER_PARAM_BYTE * param_bytes);
+    shim_meta first = meta_of(items_of(b->params)[0]);
+    if (first.device_type == SHIM_CUDA)
+        room = fmax(room, (double)shim_gpu_memory(first.device_index) / CHUNKS_PER_GPU);
     double most = (double)bl_as_int(b->settings[CHUNK_SIZE]);
     if (most == 0)
         most = fmax(1, floor(room / (how ? how->example_bytes + 1 : param_bytes)));
@@ -138,7 +147,7 @@ static int64_t chunk_count(const batch *b, const recipe *how) {
 
 static bl_value run_part(bl_value way, bl_value args) {
     const bl_value *f = items_of(way);
-    if (level_current() || is_none(f[QUICK]))
+    if (is_none(f[QUICK]) || !can_look_at(bl_at(bl_tree_leaves(items_of(args)[0]), 0)))
         return bl_apply(f[CAREFUL], args);
     bl_value result = bl_apply(f[QUICK], args);
     TRY(result);
@@ -193,10 +202,6 @@ static bl_value run_chunks(const batch *b, bl_value way) {
 
 /* Choosing the way ----------------------------------------------------------------------------- */
 
-static bool is_recorder(const level *any) {
-    return strcmp(any->type->name, "compile") == 0;
-}
-
 static bl_value first_example(void *args) {
     return part_of(*(bl_value *)args, (range){0});
 }
@@ -215,7 +220,7 @@ static bl_value run_batch(bl_value state, const batch *b) {
     bl_value settings = items_of(state)[0], cache = items_of(state)[1];
     const level *current = level_current();
     /* A graph has lost what other transforms need to know, such as where a gradient was stopped. */
-    if (current ? !is_recorder(current) || current->parent : !shim_thread_is_ordinary())
+    if (current ? !current->type->records || current->parent : !shim_thread_is_ordinary())
         return run_chunks(b, way_with(settings, BL_NONE));
     bl_value way = cache_find(cache, b->args), obstacle = BL_NONE;
     const recipe *known = recipe_of(items_of(way)[RECIPE]);
@@ -287,7 +292,7 @@ static bl_value run_clipping(bl_value state, bl_value args) {
     TRY(read_batch(&b));
     shim_modes saved = shim_get_modes(), modes = saved;
     const level *current = level_current();
-    modes.grad &= current && !is_recorder(current);
+    modes.grad &= current && !current->type->records;
     shim_set_modes(&modes);
     /* The loss does not see the ranks: no example's gradient may depend on another's data. */
     rank_group *ranks = ranks_switch(NULL);

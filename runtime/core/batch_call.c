@@ -4,6 +4,7 @@
 #include "core/tree.h"
 
 #include <batchlift/ops.h>
+#include <string.h>
 
 bl_value arg(const batch_call *c, const char *name) {
     int index = op_param_index(c->op, name);
@@ -52,16 +53,33 @@ int64_t example_rank(const batch_call *c, const char *name) {
     return is_none(example(c, name)) ? 0 : bl_rank(example(c, name));
 }
 
+bl_value scalar_to_device(const batch_call *c, bl_value given, bl_value x) {
+    const outline *result = outline_at(c->expected, 0);
+    if (result && strcmp(result->device, "cpu") == 0)
+        return x;
+    shim_meta meta = meta_of(given);
+    if (!is_tensor(given) || meta.rank > 0 || meta.device_type != SHIM_CPU)
+        return x;
+    for (tensor_walk walk = walk_tensors(c->op, c->given); next_tensor(&walk);)
+        if (meta_of(walk.tensor).device_type != SHIM_CPU)
+            return on_device_of(x, walk.tensor);
+    return x;
+}
+
+static bl_value expand_shared(const batch_call *c, bl_value x) {
+    return expand_batch(c, scalar_to_device(c, x, x));
+}
+
 bl_value batched(const batch_call *c, const char *name) {
     bl_value value = arg(c, name);
     if (!is_tuple(value))
-        return is_none(value) || is_mapped(c, name) ? value : expand_batch(c, value);
+        return is_none(value) || is_mapped(c, name) ? value : expand_shared(c, value);
     bl_value *items = scratch(item_count(value), sizeof *items);
     if (!items)
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < item_count(value); i++) {
         bl_value item = items_of(value)[i];
-        items[i] = is_none(item) || item_is_mapped(c, name, i) ? item : expand_batch(c, item);
+        items[i] = is_none(item) || item_is_mapped(c, name, i) ? item : expand_shared(c, item);
     }
     return with_items(value, items);
 }
@@ -136,9 +154,7 @@ static bl_value fit_leaf(bl_value leaf, void *context) {
         return cast(leaf, expected->dtype);
     if (dims_product(&sizes, 0, sizes.count) > 0)
         return cast(bl_reshape(leaf, dims_value(&sizes)), expected->dtype);
-    tensor_walk first = walk_tensors(c->op, c->given);
-    return bl_zeros(dims_value(&sizes), expected->dtype, BL_NONE,
-                    next_tensor(&first) ? bl_device_of(first.tensor) : BL_NONE);
+    return bl_zeros(dims_value(&sizes), expected->dtype, BL_NONE, expected->device);
 }
 
 bl_value fit(const batch_call *c, bl_value results) {

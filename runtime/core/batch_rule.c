@@ -111,9 +111,25 @@ static bool returns_only_written(const op_record *op) {
     return true;
 }
 
+static bl_value move_mapped_scalar(bl_value leaf, void *context) {
+    const batch_call *c = context;
+    bl_value inner = unwrap(&c->level->base, leaf);
+    const cell *ours = cell_at(&c->level->base, leaf);
+    return ours && ours->batched ? scalar_to_device(c, leaf, inner) : inner;
+}
+
+static bl_value run_rule(batch_call *c) {
+    const outline *result = outline_at(c->expected, 0);
+    bool moves = !c->rule->per_example && !(result && strcmp(result->device, "cpu") == 0);
+    for (int i = 0; moves && i < c->op->param_count; i++)
+        if ((c->mapped & ~c->op->written_params) >> i & 1)
+            TRY(c->args[i] = tree_map(c->given[i], move_mapped_scalar, c));
+    return c->rule->run(c);
+}
+
 static bl_value run_and_wrap(batch_call *c) {
     bl_scope scope = bl_enter();
-    bl_value results = bl_leave(scope, c->rule->run(c));
+    bl_value results = bl_leave(scope, run_rule(c));
     TRY(results);
     if (returns_only_written(c->op))
         return BL_NONE;
@@ -180,10 +196,8 @@ static bl_value no_examples(bl_value leaf, void *context) {
     size_t index = walk->index++;
     if (!outline_of(leaf))
         return leaf;
-    tensor_walk first = walk_tensors(c->op, c->given);
-    bl_value device = next_tensor(&first) ? bl_device_of(first.tensor) : BL_NONE;
     bl_value empty = bl_zeros(with_batch(c, expected_shape(c, index)), expected_dtype(c, index),
-                              BL_NONE, device);
+                              BL_NONE, outline_of(leaf)->device);
     return wrap(&c->level->base, linked(c, empty), true);
 }
 

@@ -10,6 +10,7 @@
  * - It answers an empty batch itself, views aside, and checks the rule's shapes and dtypes.
  * - It copies a result that wrongly aliases an argument or repeats one example's memory.
  * - It makes written arguments mapped, and returns them as the results.
+ * - It moves a mapped 0-dim CPU tensor to the device of the other arguments.
  *
  * A call that draws random numbers is not tried on an example. It reaches its rule even with an
  * empty batch, or with no mapped argument under BL_RANDOMNESS_DIFFERENT, and never under
@@ -82,6 +83,10 @@ int64_t example_rank(const batch_call *c, const char *name);
 /* A tensor argument, or each in a list, with the batch in front: a shared one is expanded to it
  * without a copy. None stays none. */
 bl_value batched(const batch_call *c, const char *name);
+
+/* libtorch lets a 0-dim CPU tensor meet tensors on another device, but not once it has dims. If the
+ * argument `given` is such a one, moves `x`, which stands for it, to that device. */
+bl_value scalar_to_device(const batch_call *c, bl_value given, bl_value x);
 
 /* Makes an argument mapped that the op writes to although its schema does not say so. Gives it,
  * or the error for writing to a tensor that all examples share. */

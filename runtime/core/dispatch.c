@@ -2,6 +2,7 @@
 #include "core/dispatch.h"
 
 #include "core/boxed.h"
+#include "core/registry.h"
 #include "core/tree.h"
 
 #include <string.h>
@@ -122,17 +123,8 @@ bl_value dispatch_below(level *self, const op_record *op, const bl_value *bound)
 }
 
 bl_value call_composite(const op_record *op, const bl_value *bound) {
-    if (strcmp(op->name, "cross_entropy_loss") != 0)
-        return call_libtorch(op, bound, SHIM_ENTER_COMPOSITE);
-    /* Label smoothing selects the labels by a mask, which has no fixed shape, unless the class
-     * weights are a wrapper. A copy made at this level is one. */
-    bl_value args[OP_MAX_ARGS];
-    memcpy(args, bound, (size_t)op->param_count * sizeof *args);
-    bl_value *weight = &args[op_param_index(op, "weight")];
-    if (is_tensor(*weight) && !cell_of(*weight) &&
-        bl_as_float(args[op_param_index(op, "label_smoothing")]) > 0)
-        TRY(*weight = BL_CALL(bl_op("clone"), *weight));
-    return call_libtorch(op, args, SHIM_ENTER_COMPOSITE);
+    const composite_entry *entry = registry_find(RULES_COMPOSITE, op);
+    return entry ? entry->expand(op, bound) : call_libtorch(op, bound, SHIM_ENTER_COMPOSITE);
 }
 
 bl_value with_written_results(const op_record *op, const bl_value *bound, bl_value result) {
@@ -154,7 +146,8 @@ bl_value with_written_results(const op_record *op, const bl_value *bound, bl_val
 }
 
 bool op_draws(const op_record *op, const bl_value *bound) {
-    if (!(op->traits & SHIM_RANDOM))
+    /* Attention's backward kernels are tagged as random, but repeat the draws of a given seed. */
+    if (!(op->traits & SHIM_RANDOM) || op_param_index(op, "philox_seed") >= 0)
         return false;
     /* The arguments that switch the drawing off when they are false or zero. */
     static const char *const switches[] = {"train", "training", "dropout", "dropout_p"};

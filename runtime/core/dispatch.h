@@ -35,7 +35,13 @@ bl_value dispatch_below(level *self, const op_record *op, const bl_value *bound)
 /* Enters libtorch: at its usual top (plain tensors only, unseen by any level), or at one kernel. */
 bl_value call_libtorch(const op_record *op, const bl_value *bound, shim_entry entry);
 
-/* Runs a composite's kernel, whose ops come back to the current level. */
+/* An entry for a composite whose kernel, as it stands, does not suit wrappers. */
+typedef struct composite_entry {
+    const char *op;
+    bl_value (*expand)(const op_record *op, const bl_value *bound);
+} composite_entry;
+
+/* Runs a composite's entry, or else its kernel. Their ops come back to the current level. */
 bl_value call_composite(const op_record *op, const bl_value *bound);
 
 /* Whether this call draws random numbers: dropout outside training, for one, does not. */

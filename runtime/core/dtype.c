@@ -1,4 +1,4 @@
-/* Dtypes. */
+/* Dtypes, and conversions between them and between devices. */
 #include "core/slot.h"
 #include "core/tensor.h"
 
@@ -46,4 +46,11 @@ bl_value cast(bl_value tensor, bl_value dtype) {
     if (is_none(tensor) || (is_tensor(tensor) && dtype_code(tensor) == dtype_code(dtype)))
         return tensor;
     return bl__to_copy(tensor, is_tensor(dtype) ? bl_dtype_of(dtype) : dtype);
+}
+
+bl_value on_device_of(bl_value tensor, bl_value like) {
+    shim_meta from = meta_of(tensor), to = meta_of(like);
+    if (from.device_type == to.device_type && from.device_index == to.device_index)
+        return tensor;
+    return bl_to(tensor, bl_device_of(like), bl_dtype_of(tensor));
 }

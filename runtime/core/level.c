@@ -9,6 +9,13 @@ level *level_current(void) {
     return current;
 }
 
+bool is_being_recorded(void) {
+    const level *at = current;
+    while (at && !at->type->records)
+        at = at->parent;
+    return at != NULL;
+}
+
 level *level_switch(level *target) {
     level *previous = current;
     current = target;

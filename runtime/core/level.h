@@ -27,6 +27,8 @@ typedef struct level_type {
     void (*destroy)(level *self);
     /* Whether its wrappers count writes by themselves, as autograd on them needs. */
     bool own_versions;
+    /* Whether the ops that reach it will be replayed, on other elements. */
+    bool records;
 } level_type;
 
 /* The first member of each type's own struct. */
@@ -70,6 +72,9 @@ void level_release(level *self);
 
 /* The level that ops enter at; NULL when they go straight to libtorch. */
 level *level_current(void);
+
+/* Whether a level that records is open below the caller. */
+bool is_being_recorded(void);
 
 /* Makes `target` current and returns the level that was, for switching back. */
 level *level_switch(level *target);

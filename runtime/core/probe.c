@@ -7,6 +7,7 @@
 
 #include <batchlift/ops.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <string.h>
 
 enum { ROWS = 2048, WAYS = 4 };
@@ -29,7 +30,7 @@ static uint64_t mix_value(uint64_t hash, bl_value value) {
         shim_meta meta = meta_of(value);
         hash = mix(hash, (uint64_t)meta.dtype << 8 | (uint64_t)meta.device_type << 16 |
                              (uint64_t)meta.wrapped_number << 24 | (uint64_t)meta.dense << 25 |
-                             (uint64_t)meta.conjugate << 26 | (uint64_t)meta.rank << 32 | kind);
+                             (uint64_t)meta.conjugate << 26 | (uint64_t)meta.rank << 32 | (uint64_t)(uint8_t)meta.device_index << 48 | kind);
         for (int i = 0; i < meta.rank; i++)
             hash = mix(mix(hash, (uint64_t)meta.sizes[i]),
                        meta.strides && meta.sizes[i] > 1 ? (uint64_t)meta.strides[i] : 0);
@@ -153,6 +154,7 @@ static bl_value to_outline(bl_value leaf, void *context) {
     if (!made)
         return OUT_OF_MEMORY;
     made->dtype = bl_dtype_of(leaf);
+    snprintf(made->device, sizeof made->device, "%s", bl_as_string(bl_device_of(leaf)));
     made->aliases_argument = aliases_argument(t->op, t->args, leaf);
     made->contiguous = meta.contiguous;
     made->rank = meta.rank;

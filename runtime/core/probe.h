@@ -9,6 +9,7 @@
 /* One tensor among the results. */
 typedef struct outline {
     bl_value dtype;
+    char device[24];
     bool aliases_argument, contiguous;
     int rank;
     int64_t sizes[];

@@ -40,4 +40,7 @@ bool is_complex(bl_value v);
 /* `tensor` converted to `dtype`: itself, if it has that dtype or is none. */
 bl_value cast(bl_value tensor, bl_value dtype);
 
+/* `tensor` on the device of `like`: itself, if it is there. */
+bl_value on_device_of(bl_value tensor, bl_value like);
+
 #endif

@@ -1,6 +1,7 @@
 /* Makes plans, and lists them. */
 #include "plan/plan.h"
 
+#include "plan/cuda_graph.h"
 #include "plan/steps.h"
 #include "plan/text.h"
 
@@ -21,6 +22,7 @@ static void free_plan(void *payload) {
     value_release(p->result_like);
     value_release(p->result_leaves);
     value_release(p->interpreted);
+    value_release(p->cuda_graph);
     memory_free((void *)p->steps);
     memory_free(p->buffers);
     memory_free(p->outputs);
@@ -77,8 +79,10 @@ bl_value plan_new(bl_value recorded) {
     p->kernels = chosen_kernels ? chosen_kernels : kernels_at(0);
     for (size_t i = 0; i < g->node_count; i++)
         p->draws |= g->nodes[i]->draws;
-    if (!lower_graph(p, g))
+    if (!lower_graph(p, g)) {
         p->interpreted = value_retain(recorded);
+        TRY(p->cuda_graph = value_retain(cuda_graph_new(recorded)));
+    }
     for (size_t i = 0; i < COUNT_OF(passes) && !p->failed && is_none(p->interpreted); i++)
         passes[i](p);
     return p->failed ? OUT_OF_MEMORY : object;
@@ -125,7 +129,7 @@ static void put_step(text *out, const plan *p, const step *s) {
 bl_value plan_text(bl_value object) {
     const plan *p = plan_of(object);
     if (!is_none(p->interpreted))
-        return format_string("replayed op by op:\n%s",
+        return format_string("replayed %s:\n%s", cuda_graph_is_captured(p->cuda_graph) ? "as a CUDA graph" : "op by op",
                              bl_as_string(graph_text(graph_of(p->interpreted))));
     text out = {0};
     text_add(&out, "%zu steps, %zu bytes of temporaries, %s kernels", p->step_count, arena_size(p),

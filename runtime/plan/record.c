@@ -320,10 +320,10 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
     bool decomposed = op_is_composite(op) && op_input_count(op) == op->param_count &&
                       !(op->traits & SHIM_CPU_KERNEL) && strcmp(op->name, "one_hot") != 0;
     return with_written_results(
-        op, args, decomposed ? call_libtorch(op, c.args, SHIM_ENTER_COMPOSITE) : record_call(&c));
+        op, args, decomposed ? call_composite(op, c.args) : record_call(&c));
 }
 
-static const level_type recorder_type = {.name = "compile", .run = run_op, .readable = note_read};
+static const level_type recorder_type = {.name = "compile", .run = run_op, .readable = note_read, .records = true};
 
 static bl_value wrap_input(bl_value leaf, void *context) {
     recorder *self = context;

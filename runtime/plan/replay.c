@@ -4,6 +4,7 @@
 #include "aten/direct.h"
 #include "core/dispatch.h"
 #include "core/tree.h"
+#include "plan/cuda_graph.h"
 #include "plan/graph_edit.h"
 #include "plan/steps.h"
 
@@ -205,7 +206,8 @@ static bl_value run_request(void *context) {
     const plan *p = asked->plan;
     if (!is_none(p->interpreted)) {
         const graph *g = graph_of(p->interpreted);
-        return graph_run(g, tree_unflatten(g->inputs, bl_tuple(asked->count, asked->leaves)));
+        bl_value args = tree_unflatten(g->inputs, bl_tuple(asked->count, asked->leaves));
+        return is_none(p->cuda_graph) ? graph_run(g, args) : cuda_graph_run(p->cuda_graph, args);
     }
     replay run = {p, asked->leaves, memory_new(p->buffer_count, sizeof(memory))};
     if (!run.buffers)

@@ -96,8 +96,8 @@ static bl_value protect_at_vmap(const branch_level *self, level *at, bl_value te
         dims column = {0}; /* [B] -> [B, 1, ...] */
         for (int64_t i = 0; i < bl_rank(inner); i++)
             dims_append(&column, i == 0 ? bl_size(inner, 0) : 1);
-        filled = bl_where(bl_view(here->mask, dims_value(&column)), inner,
-                          bl_index_select(bl_detach(inner), 0, here->donor));
+        filled = bl_where(bl_view(on_device_of(here->mask, inner), dims_value(&column)), inner,
+                          bl_index_select(bl_detach(inner), 0, on_device_of(here->donor, inner)));
     }
     filled = protect(self, filled);
     level_switch(at);

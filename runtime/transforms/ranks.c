@@ -127,8 +127,13 @@ static bl_value run_rank(rank_group *group, bl_value f, bl_value args) {
     if (level_current())
         return fail("apply_across cannot run inside %s; put the transform in the function instead",
                     level_current()->type->name);
+    /* The group belongs to this thread, so the host's backward passes must stay on it. */
+    shim_modes saved = shim_get_modes(), modes = saved;
+    modes.device_threads = false;
+    shim_set_modes(&modes);
     ranks_switch(group);
     bl_value result = bl_apply(f, args);
+    shim_set_modes(&saved);
     ranks_switch(NULL);
     return result;
 }
