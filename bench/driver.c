@@ -15,6 +15,7 @@ static const char usage[] =
     "usage: batchlift-bench WORKLOAD TASK SYSTEM [OPTION...]\n"
     "       batchlift-bench --list  (prints the combinations that exist)\n"
     "  --batch-scale X     multiplies the batch size, by at most 1000\n"
+    "  --device DEVICE     where the tensors are, as in cuda (default cpu)\n"
     "  --seconds X         how long to repeat the call (default 1; 0 calls it once)\n"
     "  --save-inputs FILE  writes the weights and the data as safetensors\n"
     "  --save-result FILE  writes the result likewise\n";
@@ -23,7 +24,7 @@ typedef struct settings {
     const workload *workload;
     const method *method;
     double batch_scale, seconds;
-    const char *inputs_path, *result_path;
+    const char *device, *inputs_path, *result_path;
 } settings;
 
 static double now_ms(void) {
@@ -54,11 +55,16 @@ static void reset_peak_memory(void) {
     }
 }
 
+/* None, or one element on a GPU. Reading it waits for the kernels that were launched before. */
+static bl_value fence;
+
 /* The time includes releasing the result. */
 static bl_value timed_call(bl_value f, bl_value args, double *ms) {
     double start = now_ms();
     bl_scope scope = bl_enter();
     bl_value result = bl_apply(f, args);
+    if (!bl_failed(result) && bl_kind_of(fence) == BL_KIND_TENSOR)
+        result = bl_item(fence);
     result = bl_leave(scope, bl_failed(result) ? result : BL_NONE);
     *ms = now_ms() - start;
     return result;
@@ -91,10 +97,18 @@ static bl_value measure(bl_value f, bl_value args, double seconds) {
     return BL_NONE;
 }
 
+static bl_value to_device(bl_value args, void *device) {
+    return bl_to(bl_at(args, 0), (const char *)device, bl_dtype_of(bl_at(args, 0)));
+}
+
 static bl_value run(const settings *chosen) {
     bl_seed(0);
     double batch = ceil((double)chosen->workload->batch * chosen->batch_scale);
     bl_value args = chosen->workload->draw((int64_t)batch);
+    if (strcmp(chosen->device, "cpu") != 0) {
+        args = bl_tree_map(bl_fn(to_device, (void *)chosen->device), BL_TUPLE(args));
+        fence = bl_zeros(1, BL_NONE, BL_NONE, chosen->device);
+    }
     bl_value f = method_function(chosen->method, chosen->workload);
     if (chosen->inputs_path)
         bl_save_safetensors(
@@ -117,6 +131,7 @@ static double parse_number(const char *text) {
 
 static bool parse(int argc, char **argv, settings *chosen) {
     static const struct option options[] = {{"batch-scale", required_argument, NULL, 'b'},
+                                            {"device", required_argument, NULL, 'd'},
                                             {"seconds", required_argument, NULL, 's'},
                                             {"save-inputs", required_argument, NULL, 'i'},
                                             {"save-result", required_argument, NULL, 'r'},
@@ -126,6 +141,8 @@ static bool parse(int argc, char **argv, settings *chosen) {
             chosen->batch_scale = parse_number(optarg);
         else if (option == 's')
             chosen->seconds = parse_number(optarg);
+        else if (option == 'd')
+            chosen->device = optarg;
         else if (option == 'i')
             chosen->inputs_path = optarg;
         else if (option == 'r')
@@ -154,7 +171,7 @@ int main(int argc, char **argv) {
                     printf("%s %s %s\n", workloads[i].name, at->task, at->system);
         return 0;
     }
-    settings chosen = {.batch_scale = 1, .seconds = 1};
+    settings chosen = {.batch_scale = 1, .seconds = 1, .device = "cpu"};
     if (!parse(argc, argv, &chosen)) {
         fputs(usage, stderr);
         return 2;

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ class Problem:
     loss: Loss
     task: str
     form: str
+    device: str
     params: dict[str, np.ndarray]
     inputs: np.ndarray
     targets: np.ndarray
@@ -29,7 +31,8 @@ class Problem:
 
 @dataclass
 class Solution:
-    """`call` is timed. `export` turns its result into named arrays in PyTorch's layout."""
+    """`call` is timed, and waits for the device. `export` turns its result into named arrays in
+    PyTorch's layout."""
 
     call: Callable[[], Any]
     export: Callable[[Any], dict[str, np.ndarray]]
@@ -51,9 +54,12 @@ def timed_call(call: Callable[[], Any]) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-def measure(call: Callable[[], Any], seconds: float) -> dict[str, float]:
+def measure(call: Callable[[], Any], seconds: float, wait: bool) -> dict[str, float]:
     baseline = memory_mib("RssAnon:")
     first_ms = timed_call(call)
+    if wait:
+        print("ready", flush=True)
+        sys.stdin.read()
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     for _ in range(WARM_UPS):
@@ -78,15 +84,18 @@ def main(solve: Callable[[Problem], Solution], version: str) -> None:
     parser.add_argument("--inputs", required=True)
     parser.add_argument("--save-result", required=True)
     parser.add_argument("--seconds", type=float, default=1)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--wait", action="store_true", help="after the first call, for stdin's end")
     options = parser.parse_args()
 
     arrays = load_file(options.inputs)
     inputs, targets = arrays.pop("inputs"), arrays.pop("targets")
     params = {name.removeprefix("params."): array for name, array in arrays.items()}
+    loss = LOSSES[options.workload]
     solution = solve(
-        Problem(LOSSES[options.workload], options.task, options.form, params, inputs, targets)
+        Problem(loss, options.task, options.form, options.device, params, inputs, targets)
     )
-    figures = measure(solution.call, options.seconds)
+    figures = measure(solution.call, options.seconds, options.wait)
     result = solution.export(solution.call())
     save_file({name: np.ascontiguousarray(a) for name, a in result.items()}, options.save_result)
     print(json.dumps({**figures, "version": version}))

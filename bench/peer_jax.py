@@ -121,7 +121,8 @@ def solve(problem: measure.Problem) -> measure.Solution:
     orders = {name: axis_order(name, weight) for name, weight in problem.params.items()}
     params = {name: w.transpose(orders[name]) for name, w in problem.params.items()}
     inputs = np.moveaxis(problem.inputs, 1, -1)
-    arguments = jax.block_until_ready(jax.device_put((params, inputs, problem.targets)))
+    device = jax.devices(problem.device)[0]
+    arguments = jax.block_until_ready(jax.device_put((params, inputs, problem.targets), device))
     function = jax.jit(partial(FUNCTIONS[problem.task, problem.form], problem.loss))
 
     def restore(name: str, array: Any) -> np.ndarray:

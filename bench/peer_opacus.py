@@ -1,6 +1,7 @@
 """Opacus, in the forms "hooks", "expanded-weights" and "ghost". It adds no noise here."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import measure
@@ -14,7 +15,7 @@ from opacus.grad_sample import (
 )
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
-from peer_torch import Params, UnreducedLayers, to_numpy
+from peer_torch import Params, UnreducedLayers, awaited, to_numpy
 from torch import Tensor, nn
 
 
@@ -60,8 +61,9 @@ class Losses(nn.Module):
 
 
 def solve(problem: measure.Problem) -> measure.Solution:
-    params: Params = {name: nn.Parameter(torch.tensor(a)) for name, a in problem.params.items()}
-    inputs, targets = torch.tensor(problem.inputs), torch.tensor(problem.targets)
+    tensor = partial(torch.tensor, device=problem.device)
+    params: Params = {name: nn.Parameter(tensor(a)) for name, a in problem.params.items()}
+    inputs, targets = tensor(problem.inputs), tensor(problem.targets)
     losses = Losses(problem.loss, params, inputs[:1], targets[:1])
     ghost = problem.form == "ghost"
     if ghost:
@@ -96,7 +98,7 @@ def solve(problem: measure.Problem) -> measure.Solution:
         optimizer.clip_and_accumulate()
         return take("summed_grad")
 
-    return measure.Solution(call, to_numpy)
+    return measure.Solution(awaited(call, problem.device), to_numpy)
 
 
 if __name__ == "__main__":

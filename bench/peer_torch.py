@@ -1,6 +1,7 @@
 """torch.func, torch.compile, and the ordinary gradient of a batch.
 
-A form is "direct", "two-pass" or "reverse", with "compiled " before it for torch.compile.
+A form is "direct", "two-pass" or "reverse", with "compiled " before it for torch.compile, or
+"graphed " for that with CUDA graphs.
 """
 
 from collections.abc import Callable
@@ -63,7 +64,7 @@ class TorchLayers:
         if not torch.compiler.is_compiling():
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         else:  # vmap runs that kernel once per example, which would unroll into the graph
-            mask = torch.full((q.shape[-2], q.shape[-2]), -torch.inf).triu(1)
+            mask = torch.full((q.shape[-2], q.shape[-2]), -torch.inf, device=q.device).triu(1)
             mixed = (q * q.shape[-1] ** -0.5 @ k.mT + mask).softmax(-1) @ v
         return mixed.transpose(-3, -2).flatten(-2)
 
@@ -134,19 +135,33 @@ FUNCTIONS: dict[tuple[str, str], Callable[[Loss, Params, Tensor, Tensor], Params
 
 
 def to_numpy(result: dict[str, Any]) -> dict[str, np.ndarray]:
-    return {name: tensor.detach().numpy() for name, tensor in result.items()}
+    return {name: tensor.detach().cpu().numpy() for name, tensor in result.items()}
+
+
+def awaited(call: Callable[[], Any], device: str) -> Callable[[], Any]:
+    def call_and_wait() -> Any:
+        result = call()
+        torch.cuda.synchronize()
+        return result
+
+    return call if device == "cpu" else call_and_wait
 
 
 def solve(problem: measure.Problem) -> measure.Solution:
-    function = FUNCTIONS[problem.task, problem.form.removeprefix("compiled ")]
+    way, _, form = problem.form.rpartition(" ")
+    function, tensor = FUNCTIONS[problem.task, form], partial(torch.tensor, device=problem.device)
     params = {
-        name: torch.tensor(array, requires_grad=function is batch_grad)
+        name: tensor(array, requires_grad=function is batch_grad)
         for name, array in problem.params.items()
     }
-    if problem.form.startswith("compiled "):
-        function = torch.compile(function, fullgraph=True, dynamic=False)
-    inputs, targets = torch.tensor(problem.inputs), torch.tensor(problem.targets)
-    return measure.Solution(partial(function, problem.loss, params, inputs, targets), to_numpy)
+    if way:
+        mode = "reduce-overhead" if way == "graphed" else None
+        function = torch.compile(function, fullgraph=True, dynamic=False, mode=mode)
+    if way == "graphed":  # spares it a copy of each on every call
+        for param in params.values():
+            torch._dynamo.mark_static_address(param)
+    call = partial(function, problem.loss, params, tensor(problem.inputs), tensor(problem.targets))
+    return measure.Solution(awaited(call, problem.device), to_numpy)
 
 
 if __name__ == "__main__":

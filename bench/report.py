@@ -29,6 +29,7 @@ class Results:
     machine: str
     batch_scale: float
     cells: list[Cell]
+    device: str = "cpu"
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1) + "\n"
@@ -86,10 +87,11 @@ def system_table(results: Results, show: Callable[[Cell], str], among: Sequence[
 
 def yardstick_table(results: Results) -> str:
     lines, rows = [["Workload", "System", "Time", "Memory"]], results.rows()
+    on_cpu = results.device == "cpu"
     for (workload, task), cells in rows.items():
         ours, plain = our_best(cells), rows.get((workload, "batch-grad"), {}).get("torch")
         if task == "clipped-sum" and ours and plain and not plain.failure:
-            memory = f"{ours.peak_mib / plain.peak_mib:.2f}x" if plain.peak_mib else ""
+            memory = f"{ours.peak_mib / plain.peak_mib:.2f}x" if plain.peak_mib and on_cpu else ""
             lines.append(
                 [workload, ours.system, f"{ours.median_ms / plain.median_ms:.2f}x", memory]
             )
@@ -111,13 +113,20 @@ def markdown(results: Results) -> str:
             results, speed_up, SYSTEMS[len(OURS) :]
         ),
         "Batchlift's clipped sum over torch's ordinary gradient": yardstick_table(results),
-        "Time of the first call, in ms": system_table(
-            results, lambda cell: number(cell.first_ms), SYSTEMS
-        ),
-        "Peak memory of warm calls above that before the first, in MiB": system_table(
-            results, lambda cell: f"{cell.peak_mib:.1f}", SYSTEMS
-        ),
     }
+    # On a GPU the first calls run side by side, and the host's memory says little.
+    sections |= (
+        {}
+        if results.device != "cpu"
+        else {
+            "Time of the first call, in ms": system_table(
+                results, lambda cell: number(cell.first_ms), SYSTEMS
+            ),
+            "Peak memory of warm calls above that before the first, in MiB": system_table(
+                results, lambda cell: f"{cell.peak_mib:.1f}", SYSTEMS
+            ),
+        }
+    )
     tables = [f"{title}:\n\n{text}" for title, text in sections.items() if text]
     worst = max((cell.difference for cell in results.cells if not cell.failure), default=math.nan)
     summary = f"{results.caption()}.\nLargest relative difference from the loop: {worst:.1e}.\n"

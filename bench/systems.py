@@ -19,6 +19,14 @@ class Peer:
     environment: str = "main"
     variables: dict[str, str] = field(default_factory=dict)
 
+    def forms_on(self, device: str, task: str) -> tuple[str, ...]:
+        forms = self.forms.get(task, ())
+        if device == "cpu":
+            return forms
+        if self.variables == KEEP_MEMORY:  # which is about the host's
+            return ()
+        return (*forms, *(f.replace("compiled", "graphed") for f in forms if "compiled" in f))
+
 
 FUNCTIONAL_FORMS: Forms = {
     "per-example": ("direct",),
@@ -32,6 +40,13 @@ COMPILED_FORMS: Forms = {
 }
 # Without these, glibc returns large buffers to the kernel, and each call faults them in again.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
+# All compute in true float32, and JAX leaves room for the other processes.
+ON_A_GPU = {
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
 OPACUS_FORMS = ("hooks", "expanded-weights")
 
 OURS = ("eager", "compiled")

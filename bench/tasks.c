@@ -81,7 +81,8 @@ static bl_value clip_and_sum(bl_value args, void *context) {
 
 static bl_value plain_sum(bl_value args, void *context) {
     (void)context;
-    bl_value weights = bl_ones(BL_TUPLE(bl_size(bl_at(bl_tree_leaves(args), 0), 0)));
+    bl_value first = bl_at(bl_tree_leaves(args), 0);
+    bl_value weights = bl_new_ones(first, BL_TUPLE(bl_size(first, 0)));
     return bl_tree_map(bl_fn(weighted_sum, &weights), args);
 }
 

@@ -59,7 +59,7 @@ static bl_value reduced(bl_value y, size_t index) {
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < count; i++)
         weights[i] = 1 + 0.7 * sin((double)((i + 1) * (i + 3) + 5 * index));
-    bl_value w = bl_tensor(BL_FLOAT64, bl_shape(y), weights), moved = bl_add(y, w);
+    bl_value w = on_device_of(bl_tensor(BL_FLOAT64, bl_shape(y), weights), y), moved = bl_add(y, w);
     return bl_sum(bl_mul(bl_mul(moved, moved), w));
 }
 

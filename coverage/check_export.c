@@ -44,11 +44,10 @@ static bl_value copied(bl_value leaf, void *unused) {
 
 static bl_value call_op(const trial *t, bl_value tensors) {
     bl_value results = bl_apply(op_function(t->sample.op), with_tensors(t->args, tensors));
-    const json_t *workspace = json_object_get(t->sample.spec, "workspace");
     bl_value kept = BL_EMPTY, all = bl_tree_leaves(BL_TUPLE(results));
     TRY(all);
     for (size_t i = 0; i < item_count(all); i++)
-        if (!json_is_integer(workspace) || (size_t)json_integer_value(workspace) != i)
+        if (!sample_is_workspace(&t->sample, i))
             kept = tuple_append(kept, items_of(all)[i]);
     return kept;
 }
@@ -84,7 +83,7 @@ static bl_value run_trial(bl_value args, void *context) {
 static bl_value cotangent_for(bl_value result, void *unused) {
     (void)unused;
     bl_value wave = bl_cos(bl_arange_default(bl_numel(result), BL_FLOAT32));
-    return cast(bl_view_as(wave, result), result);
+    return cast(bl_view_as(on_device_of(wave, result), result), result);
 }
 
 /* Fails if the sample is not one that a model could hold. */
@@ -142,7 +141,7 @@ static bl_value save_trial(trial *t, int opset, const char *stem) {
         bl_same(tree_map(prepare(&other, 1), shape_of, NULL), tree_map(t->inputs, shape_of, NULL));
     bl_value inputs = fits ? other.inputs : t->inputs, updated = tree_map(inputs, copied, NULL);
     bl_value results = tree_map(bl_apply(bl_fn(run_trial, t), updated), as_tensor, NULL);
-    if (json_is_array(json_object_get(t->sample.spec, "workspace")))
+    if (json_is_string(json_array_get(json_object_get(t->sample.spec, "workspace"), 0)))
         updated = inputs; /* the kernel has only scribbled on them */
     const char *comparing = json_string_value(json_object_get(t->sample.spec, "compare"));
     bl_value bound[OP_MAX_ARGS];

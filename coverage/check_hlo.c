@@ -3,6 +3,7 @@
 #include "check_hlo.h"
 
 #include "compare.h"
+#include "device.h"
 
 #include "core/tensor.h"
 
@@ -28,7 +29,7 @@ static bl_value draw_source(char kind, dims sizes) {
     static const char kinds[] = "pgfin";
     static const double ranges[][2] = {{0.5, 2}, {1.5, 3}, {-0.8, 0.8}, {-99, 99}, {0, 4}, {-2, 2}};
     const double *range = ranges[strcspn(kinds, (char[]){kind, '\0'})];
-    return bl_add(bl_mul(unit, range[1] - range[0]), range[0]);
+    return placed(bl_add(bl_mul(unit, range[1] - range[0]), range[0]));
 }
 
 static bl_value draw_sources(trial *t) {
@@ -55,7 +56,7 @@ static bl_value operand_from(char kind, bl_value source) {
     case 'n':
         return cast(bl_floor(source), BL_INT64);
     case 's':
-        return bl_add(bl_matmul(source, bl_mT(source)), bl_eye(bl_size(source, -1)));
+        return bl_add(bl_matmul(source, bl_mT(source)), placed(bl_eye(bl_size(source, -1))));
     default:
         return source;
     }

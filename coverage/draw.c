@@ -1,5 +1,7 @@
 #include "draw.h"
 
+#include "device.h"
+
 #include "core/tensor.h"
 
 #include <batchlift/ops.h>
@@ -169,7 +171,7 @@ static bl_value draw_tensor(drawing *d, bl_value dtype, const char *text) {
     tensor_form form = {.dtype = dtype};
     bl_value x = parse_form(strchr(text, '[') + 1, &form);
     if (!bl_failed(x))
-        x = random_tensor(&form, ordinal, fixed ? 0 : d->example);
+        x = placed(random_tensor(&form, ordinal, fixed ? 0 : d->example));
     if (bl_failed(x))
         return fail_within(x, "\"%s\"", text);
     if (d->for_derivatives && !fixed) {
@@ -239,7 +241,7 @@ static bl_value draw_call(drawing *d, const char *name, json_t *args) {
 static bl_value draw_object(drawing *d, const json_t *object) {
     const char *op = json_string_value(json_object_get(object, "op"));
     if (op)
-        return draw_call(d, op, json_object_get(object, "args"));
+        return placed(draw_call(d, op, json_object_get(object, "args")));
     const char *special = json_string_value(json_object_get(object, "float"));
     if (special && (!strcmp(special, "inf") || !strcmp(special, "-inf") || !strcmp(special, "nan")))
         return bl_float(strtod(special, NULL));
@@ -253,7 +255,7 @@ static bl_value draw_object(drawing *d, const json_t *object) {
     if (is_none(dtype))
         return fail("\"%s\" is no dtype", name);
     const json_t *elements = json_object_get(object, "tensor");
-    return elements ? literal_tensor(draw_value(d, elements), dtype) : dtype;
+    return elements ? placed(literal_tensor(draw_value(d, elements), dtype)) : dtype;
 }
 
 static bl_value draw_list(drawing *d, const json_t *list) {
@@ -287,6 +289,12 @@ static bl_value draw_value(drawing *d, const json_t *value) {
     return result;
 }
 
+/* libtorch reads these on the host, whatever the device. */
+static bool belongs_on_host(const char *name) {
+    return strcmp(name, "batch_sizes") == 0 || strcmp(name, "lengths") == 0 ||
+           strcmp(name, "tensor_indices_or_sections") == 0;
+}
+
 bl_value draw_named(drawing *d, const char *name) {
     for (size_t i = 0; i < d->known_count; i++) {
         if (strcmp(d->known[i].name, name) == 0)
@@ -303,6 +311,8 @@ bl_value draw_named(drawing *d, const char *name) {
     d->in_constant =
         (was_constant && !argument) || has_name(json_object_get(d->spec, "constant"), name);
     bl_value value = draw_value(d, spec);
+    if (d->in_shared && is_tensor(value) && belongs_on_host(name))
+        value = bl_to(value, "cpu", bl_dtype_of(value));
     d->in_shared = was_shared;
     d->in_constant = was_constant;
     if (d->known_count == MAX_SAMPLE_NAMES)

@@ -69,7 +69,14 @@ static void summarise(FILE *file, const report *r) {
     }
 }
 
+/* Text for people names any device but the usual one. */
+static void write_device(FILE *file, const document *d) {
+    if (strcmp(d->device, "cpu") != 0)
+        fprintf(file, "Device: %s\n\n", d->device);
+}
+
 bl_value write_summary(FILE *file, const document *d) {
+    write_device(file, d);
     for (size_t i = 0; i < d->count; i++) {
         fputs(i ? "\n" : "", file);
         summarise(file, &d->reports[i]);
@@ -144,6 +151,7 @@ static void write_markdown_table(FILE *file, const json_t *rows, size_t count,
 bl_value write_markdown(FILE *file, const document *d) {
     const report *r = d->reports;
     const tracker *t = r->tracker;
+    write_device(file, d);
     if (t->write_markdown) {
         t->write_markdown(file, r);
         return BL_NONE;

@@ -1,5 +1,6 @@
 /* An op's arguments from a sample: its own, or that of the op of which it is a form. */
 #include "compare.h"
+#include "device.h"
 #include "draw.h"
 
 #include "core/tensor.h"
@@ -19,6 +20,8 @@ static bl_value completed(const op_record *op, bl_value *args) {
     for (int i = 0; i < op->param_count; i++) {
         const op_param *param = &op->params[i];
         TRY(args[i]);
+        if (is_default(args[i]) && param->type == SHIM_DEVICE && !device_is_cpu())
+            args[i] = bl_string(device_name());
         if (is_default(args[i]))
             args[i] = param->default_value;
         if (is_default(args[i]) && !param->optional)
@@ -36,7 +39,9 @@ static bl_value results_of(const op_record *base, bl_value args) {
 
 static bl_value stale_like(bl_value result, void *unused) {
     (void)unused;
-    return is_tensor(result) ? bl_ones(bl_shape(result), bl_dtype_of(result)) : result;
+    return is_tensor(result)
+               ? bl_ones(bl_shape(result), bl_dtype_of(result), BL_NONE, bl_device_of(result))
+               : result;
 }
 
 /* Gives each `out=` parameter that has no value a tensor like the base's result. */

@@ -2,6 +2,8 @@
  * the tracker shows the very expression that it has run. */
 #include "hlo_ops.h"
 
+#include "device.h"
+
 #include "core/tensor.h"
 
 #include <batchlift/batchlift.h>

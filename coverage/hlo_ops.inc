@@ -59,7 +59,7 @@ OP_WITH("DynamicIotaOp", "r2,3", bl_expand(bl_arange(bl_size(x, 1)), bl_shape(x)
 OP_WITH("DynamicPadOp", "r3 r", bl_slice_scatter(bl_repeat(y, 8), x, 0, 1, 6, 2), SAME_SIZES)
 OP_WITH("DynamicReshapeOp", "r2,3 r3,2", bl_reshape(x, bl_shape(y)), SAME_SIZES)
 OP("DynamicSliceOp", "r4,2 n", bl_narrow(x, 0, bl_clamp(y, 0, 2), 2))
-OP("DynamicUpdateSliceOp", "r4,2 r2,2 n", bl_index_copy(x, 0, bl_add(bl_arange(2), bl_clamp(z, 0, 2)), y))
+OP("DynamicUpdateSliceOp", "r4,2 r2,2 n", bl_index_copy(x, 0, bl_add(placed(bl_arange(2)), bl_clamp(z, 0, 2)), y))
 OP("ExpOp", "r3", bl_exp(x))
 OP("Expm1Op", "r3", bl_expm1(x))
 OP("FftOp", "c2,3 r2,4", BL_TUPLE(bl_fft_fftn(x), bl_fft_ifftn(x), bl_fft_rfftn(y), bl_fft_irfftn(x)))
@@ -103,7 +103,7 @@ COLLECTIVE("ReplicaIdOp", "r", bl_axis_index("i"), bl_arange(3))
 OP("ReshapeOp", "r2,3", bl_reshape(x, BL_TUPLE(3, 2)))
 OP("ReverseOp", "r2,3", bl_flip(x, BL_TUPLE(0, 1)))
 OP_WITH("RngOp", "f g",
-        BL_TUPLE(bl_lerp(x, y, bl_rand(3, BL_FLOAT64)), bl_addcmul(x, y, bl_randn(3, BL_FLOAT64))),
+        BL_TUPLE(bl_lerp(x, y, placed(bl_rand(3, BL_FLOAT64))), bl_addcmul(x, y, placed(bl_randn(3, BL_FLOAT64)))),
         .note = "differentiated with the draws held fixed")
 ABSENT("RngBitGeneratorOp", "a generator's state is no tensor in Batchlift, and random bits have no derivative")
 OP("RoundOp", "r6", bl_add(bl_trunc(x), bl_trunc(bl_mul(bl_nan_to_num(bl_frac(x)), 2))))

@@ -1,5 +1,7 @@
 #include "jobs.h"
 
+#include "device.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -50,6 +52,8 @@ static _Noreturn void work(const job_list *jobs, board *shared, pid_t parent, bo
         jobs->run(i, shared->results + i * jobs->result_size, jobs->context);
         bl_leave(scope, BL_NONE);
         this_worker->job = -1;
+        if (!device_works())
+            break; /* a new worker takes over */
     }
     _exit(0);
 }

@@ -1,4 +1,5 @@
 /* batchlift-coverage: runs the trackers' checks and writes their reports. */
+#include "device.h"
 #include "diff.h"
 #include "files.h"
 #include "options.h"
@@ -19,6 +20,7 @@ typedef struct session {
     report reports[MAX_TRACKERS];
     size_t count;
     json_t *names, *unknown, *baseline;
+    bl_value device; /* as the reports name it */
     size_t findings;
 } session;
 
@@ -48,6 +50,7 @@ static bl_value read_inputs(session *s, const char *argv0) {
     if (o->baseline)
         TRY(baseline_read(o->tracker, o->baseline, &s->baseline));
     TRY(data_find(argv0));
+    TRY(s->device = device_choose(o->device));
     bl_value strays = samples_load(o->samples ? o->samples : data_path("samples"));
     /* The tool's own samples are for several versions of libtorch, and a test checks their names.
      */
@@ -89,7 +92,8 @@ static bl_value run_trackers(session *s) {
 static bl_value write_reports(FILE *file, void *context) {
     const session *s = context;
     const options *o = &s->options;
-    return o->format->write(file, &(document){s->reports, s->count, o->device, o->verbose});
+    return o->format->write(file,
+                            &(document){s->reports, s->count, bl_as_string(s->device), o->verbose});
 }
 
 static void tell_findings(session *s) {
@@ -131,6 +135,7 @@ int main(int argc, char **argv) {
     /* The samples are tiny, and the cores go to the workers. */
     setenv("OMP_NUM_THREADS", "1", 1);
     setenv("MKL_NUM_THREADS", "1", 1);
+    setenv("NVIDIA_TF32_OVERRIDE", "0", 1); /* the tolerances are for true float32 */
     json_set_alloc_funcs(allocate_or_exit, free);
 
     bl_scope scope = bl_enter();

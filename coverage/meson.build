@@ -16,6 +16,7 @@ coverage_lib = static_library(
     'check_export.c',
     'checks.c',
     'compare.c',
+    'device.c',
     'diff.c',
     'draw.c',
     'files.c',

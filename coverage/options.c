@@ -33,6 +33,7 @@ void write_help(FILE *file) {
         "  --diff OLD.json        list what was gained and lost since an earlier JSON report\n"
         "  --derivatives          also check the four second orders of forward and reverse mode\n"
         "  --no-derivatives       check batching alone\n"
+        "  --device DEVICE        run the checks there, as in 'cuda' (default: cpu)\n"
         "  --samples FOLDER       use these samples in place of the tool's own\n"
         "  --models FOLDER        keep the export tracker's models, with inputs and results\n"
         "  -j, --jobs N           check N ops at a time (default: one for each core)\n"
@@ -81,6 +82,7 @@ static bl_value take_option(int code, const char *typed, options *o) {
         {'l', &o->ops},
         {'d', &o->baseline},
         {'s', &o->samples},
+        {'D', &o->device},
         {'m', &o->settings.models},
         {'c', .flag = &o->switched},
         {'2', .flag = &o->settings.second_order},
@@ -134,6 +136,7 @@ bl_value options_parse(int argc, char **argv, options *o) {
         {"ops", required_argument, NULL, 'l'},
         {"diff", required_argument, NULL, 'd'},
         {"samples", required_argument, NULL, 's'},
+        {"device", required_argument, NULL, 'D'},
         {"jobs", required_argument, NULL, 'j'},
         {"ignore-composites", no_argument, NULL, 'c'},
         {"derivatives", no_argument, NULL, '2'},

@@ -14,7 +14,7 @@ typedef struct options {
     const tracker *tracker; /* NULL for all */
     const format *format;
     const char *output, *only, *ops, *baseline, *samples;
-    const char *device; /* what the checks run on, as the reports name it */
+    const char *device; /* what the checks run on */
     bool switched, verbose, help, version;
     bool wants_report; /* false when only the differences from the baseline are asked for */
     tracker_settings settings;

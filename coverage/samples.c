@@ -51,7 +51,10 @@ static bool is_tolerance(const json_t *value) {
 }
 
 static bool is_workspace(const json_t *value) {
-    return json_integer_value(value) > 0 || is_name_list(value);
+    bool positions = json_is_array(value);
+    for (size_t i = 0; i < json_array_size(value); i++)
+        positions &= json_integer_value(json_array_get(value, i)) > 0;
+    return json_integer_value(value) > 0 || positions || is_name_list(value);
 }
 
 static const struct {
@@ -66,7 +69,8 @@ static const struct {
     {"together", "a list of argument names, or a list of such lists", is_name_groups},
     {"constant", "a list of argument names", is_name_list},
     {"compare", "\"values\" or \"shapes\"", is_comparison},
-    {"workspace", "the position of a result after the first, or a list of argument names",
+    {"workspace",
+     "the position of a result after the first, or a list of those or of argument names",
      is_workspace},
     {"tolerance", "a number from 0 up to 1", is_tolerance},
     {"unavailable", "a part of libtorch's error message", is_text},
@@ -171,4 +175,12 @@ bool sample_lists(const sample *s, const json_t *names, int param) {
     int original = corresponding_param(s->op, param, s->written_for);
     return has_name(names, s->op->params[param].name) ||
            (original >= 0 && has_name(names, s->written_for->params[original].name));
+}
+
+bool sample_is_workspace(const sample *s, size_t result) {
+    const json_t *listed = json_object_get(s->spec, "workspace");
+    bool found = (size_t)json_integer_value(listed) == result;
+    for (size_t i = 0; i < json_array_size(listed); i++)
+        found |= (size_t)json_integer_value(json_array_get(listed, i)) == result;
+    return found && result > 0;
 }

@@ -36,6 +36,9 @@ bl_value sample_from_sources(const sample *s, bl_value sources);
 /* Whether a list of names in the sample, such as that of "shared", has the op's `param`th. */
 bool sample_lists(const sample *s, const json_t *names, int param);
 
+/* Whether only the op's own backward kernel can read the result at this position. */
+bool sample_is_workspace(const sample *s, size_t result);
+
 /* Whether a parameter is an `out=` one. */
 static inline bool is_out_param(const op_param *param) {
     return param->written && param->keyword_only;

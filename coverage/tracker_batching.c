@@ -1,6 +1,7 @@
 /* The batching tracker: how each of ATen's overloads runs under vmap, and whether that is right. */
 #include "categories.h"
 #include "checks.h"
+#include "device.h"
 #include "tracker.h"
 
 #include <stdlib.h>
@@ -63,7 +64,8 @@ static const char *refusal_of(const op_record *op) {
 }
 
 static bool has_kernel(const op_record *op) {
-    return op->traits & (SHIM_COMPOSITE | SHIM_EXPLICIT_COMPOSITE | SHIM_CPU_KERNEL);
+    unsigned own = strncmp(device_name(), "cuda", 4) == 0 ? SHIM_CUDA_KERNEL : SHIM_CPU_KERNEL;
+    return op->traits & (SHIM_COMPOSITE | SHIM_EXPLICIT_COMPOSITE | own);
 }
 
 static void check_row(size_t index, void *result, void *context) {
@@ -107,7 +109,10 @@ static void note_if_failing(const checking *run, const char *what, const verdict
 static void fill_batching(const checking *run, const op_record *op, verdict *v, json_t *row) {
     const char *refusal = refusal_of(op);
     if (v->outcome <= OUTCOME_UNAVAILABLE && !has_kernel(op))
-        *v = (verdict){OUTCOME_UNAVAILABLE, "this libtorch has no kernel for dense CPU tensors"};
+        *v = device_is_cpu()
+                 ? (verdict){OUTCOME_UNAVAILABLE,
+                             "this libtorch has no kernel for dense CPU tensors"}
+                 : (verdict){OUTCOME_UNAVAILABLE, "this libtorch has no kernel for the device"};
     bool passed = v->outcome == OUTCOME_PASSED;
     json_object_set_new(row, "implemented", json_boolean(passed));
     set_text(row, "batching",

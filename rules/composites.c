@@ -105,15 +105,10 @@ static bl_value recurrent_layers(const op_record *op, const bl_value *bound) {
 }
 
 static const composite_entry table[] = {
-    {"cross_entropy_loss", cross_entropy},
-    {"scaled_dot_product_attention", attention},
-    {"rnn_tanh.input", recurrent_layers},
-    {"rnn_tanh.data", recurrent_layers},
-    {"rnn_relu.input", recurrent_layers},
-    {"rnn_relu.data", recurrent_layers},
-    {"gru.input", recurrent_layers},
-    {"gru.data", recurrent_layers},
-    {"lstm.input", recurrent_layers},
-    {"lstm.data", recurrent_layers},
+    {"cross_entropy_loss", cross_entropy}, {"scaled_dot_product_attention", attention},
+    {"rnn_tanh.input", recurrent_layers},  {"rnn_tanh.data", recurrent_layers},
+    {"rnn_relu.input", recurrent_layers},  {"rnn_relu.data", recurrent_layers},
+    {"gru.input", recurrent_layers},       {"gru.data", recurrent_layers},
+    {"lstm.input", recurrent_layers},      {"lstm.data", recurrent_layers},
 };
 REGISTER_RULES(RULES_COMPOSITE, table);

@@ -16,7 +16,7 @@ export CCACHE_DIR=${CCACHE_DIR:-$environments/ccache}
 # use_build FOLDER: makes it the build folder, with its programs and module first on the paths.
 use_build() {
     build=$1
-    export PATH=$build/coverage:$build/examples:$build/bench:$build/tests:$PATH
+    export PATH=$build/coverage:$build/examples:$build/bench:$build/tests:$build/tests/cuda:$PATH
     export PYTHONPATH=$build/runtime/python${PYTHONPATH:+:$PYTHONPATH}
 }
 use_build "$root/build"

@@ -1,7 +1,11 @@
 /* Fused attention. Its kernels take [N, heads, length, features], and N takes the batch. */
 #include "kinds.h"
 
+#include "core/batch_level.h"
+#include "core/probe.h"
+
 #include <math.h>
+#include <string.h>
 
 /* [B, ...] -> [B*N, heads, length, features], for an example of up to four dims. */
 static bl_value fold_heads(bl_value x) {
@@ -40,27 +44,92 @@ static bool aligned(const batch_call *c) {
     return rank < 4 || (bl_size(example(c, "key"), 0) == n && bl_size(example(c, "value"), 0) == n);
 }
 
+/* With dropout, only CUDA has fused kernels, and their masks differ along N. */
+static bool draws_along_n(const batch_call *c) {
+    return c->randomness == BL_RANDOMNESS_DIFFERENT && c->size > 0 &&
+           meta_of(arg(c, "query")).device_type == SHIM_CUDA;
+}
+
 /* With the batch as N, examples that have no N of their own reach a fused kernel too. */
 static bl_value attention(batch_call *c) {
-    if (arg_float(c, "dropout_p") != 0 || !aligned(c)) {
+    bool draws = arg_float(c, "dropout_p") != 0;
+    if ((draws && !draws_along_n(c)) || !aligned(c)) {
         return DECLINE;
+    }
+    if (draws) { /* the dispatcher tries no call that draws */
+        bl_value args[OP_MAX_ARGS];
+        memcpy(args, c->given, (size_t)c->op->param_count * sizeof *args);
+        args[op_param_index(c->op, "dropout_p")] = bl_float(0);
+        TRY(c->expected = probe(c->op, args, false));
     }
     fold_inputs(c);
     return fit(c, forward(c));
 }
 
+/* [B, N, heads, queries, keys] -> [B*N, ...], with rows as aligned as CUDA's kernels need them. */
+static bl_value fold_bias(const batch_call *c) {
+    enum { ALIGNMENT = 16 };
+    bl_value bias = pad_rank(batched(c, "attn_bias"), 4);
+    bias =
+        fold_batch(bl_expand(bias, BL_TUPLE(-1, bl_size(example(c, "query"), 0), -1, -1, -1)), 0);
+    TRY(bias);
+    dims strides = strides_of(bias);
+    int64_t keys = bl_size(bias, 3), size = (int64_t)dtype_size(bias);
+    int64_t steps = meta_of(bias).offset | strides.at[0] | strides.at[1] | strides.at[2];
+    if (strides.at[3] == 1 && steps * size % ALIGNMENT == 0) {
+        return bias;
+    }
+    bl_value padded = bl_constant_pad_nd(bias, BL_TUPLE(0, ALIGNMENT - keys % ALIGNMENT));
+    return bl_narrow(bl_contiguous(padded), 3, 0, keys);
+}
+
+/* CUDA's backward kernels take the logsumexp and the output to lie as the forward kernel left them,
+ * the output with its heads inside its positions. */
+static bl_value fold_saved(const batch_call *c, const char *name) {
+    bl_value x = fold_batch(batched(c, name), 0);
+    if (meta_of(x).device_type != SHIM_CUDA) {
+        return x;
+    }
+    return strcmp(name, "logsumexp") == 0
+               ? bl_contiguous(x)
+               : bl_transpose(bl_contiguous(bl_transpose(x, 1, 2)), 1, 2);
+}
+
+/* A backward kernel draws the masks of a folded forward call again if it is folded too. Such a call
+ * has left one seed, made inside this vmap, and a logsumexp for each example. */
+static bool follows_folded_call(const batch_call *c) {
+    return is_mapped(c, "logsumexp") && !is_mapped(c, "philox_seed") &&
+           cell_at(&c->level->base, example(c, "philox_seed"));
+}
+
+static bool can_fold(const batch_call *c) {
+    if (!aligned(c) || (takes(c, "return_debug_mask") && arg_int(c, "return_debug_mask"))) {
+        return false;
+    }
+    return arg_float(c, "dropout_p") == 0 ||
+           (draws_along_n(c) && (!takes(c, "philox_seed") || follows_folded_call(c)));
+}
+
 /* A fused kernel or its backward. The entry says how many leading results have an N; the others
- * are generator states and lengths. Dropout's draws depend on N, and a folded attn_bias would lose
- * the alignment that its kernels ask for. */
+ * are generator states and lengths. */
 static bl_value fused(batch_call *c) {
     static const char *const saved[] = {"grad_out", "grad_out_", "out", "logsumexp"};
-    if (arg_float(c, "dropout_p") != 0 || is_given(c, "attn_bias") || !aligned(c)) {
+    static const char *const unread[] = {"philox_seed", "philox_offset"}; /* without dropout */
+    if (!can_fold(c)) {
         return DECLINE;
     }
     fold_inputs(c);
+    if (is_given(c, "attn_bias")) {
+        set_arg(c, "attn_bias", fold_bias(c));
+    }
+    for (size_t i = 0; i < COUNT_OF(unread); i++) {
+        if (takes(c, unread[i]) && is_mapped(c, unread[i])) {
+            set_arg(c, unread[i], bl_select(arg(c, unread[i]), 0, 0));
+        }
+    }
     for (size_t i = 0; i < COUNT_OF(saved); i++) {
         if (is_given(c, saved[i])) {
-            set_arg(c, saved[i], fold_batch(batched(c, saved[i]), 0));
+            set_arg(c, saved[i], fold_saved(c, saved[i]));
         }
     }
     bl_value results = forward(c);
@@ -173,11 +242,10 @@ static const batching_entry table[] = {
     {"scaled_dot_product_attention", CUSTOM(attention)},
     {"_scaled_dot_product_flash_attention_for_cpu", FUSED(2)},
     {"_scaled_dot_product_flash_attention_for_cpu_backward", FUSED(3)},
-    /* These six have CUDA kernels only, and no test runs them. */
     {"_scaled_dot_product_flash_attention", FUSED(2)},
     {"_scaled_dot_product_flash_attention_backward", FUSED(3)},
     {"_scaled_dot_product_efficient_attention", FUSED(2)},
-    {"_scaled_dot_product_efficient_attention_backward", FUSED(3)},
+    {"_scaled_dot_product_efficient_attention_backward", FUSED(4)},
     {"_scaled_dot_product_cudnn_attention", FUSED(2)},
     {"_scaled_dot_product_cudnn_attention_backward", FUSED(3)},
     {"_fused_sdp_choice", CUSTOM(kernel_choice)},

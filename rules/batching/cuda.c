@@ -1,5 +1,4 @@
-/* Ops that only CUDA has, each by the op of all devices that means the same. That one picks cuDNN's
- * kernel for the whole batch where it can. */
+/* Ops that only CUDA has, each by the op of all devices that means the same. */
 #include "kinds.h"
 
 /* Both save the mean and the inverse deviation. cuDNN's last result serves fused activations. */
@@ -52,7 +51,8 @@ static bl_value masked_scale(batch_call *c) {
     return bl_mul(bl_mul(arg(c, "self"), arg(c, "mask")), arg(c, "scale"));
 }
 
-/* libtorch asks before it sends ctc_loss to cuDNN. A batch takes its own kernel, which has rules. */
+/* libtorch asks before it sends ctc_loss to cuDNN. A batch takes its own kernel, which has rules.
+ */
 static bl_value never(batch_call *c) {
     (void)c;
     return bl_bool(false);

@@ -55,7 +55,8 @@ static bl_value gru_cell_backward(batch_call *c) {
     bl_value d_hidden = bl_mul(grad, update);
     bl_value d_candidate = bl_tanh_backward(bl_sub(grad, d_hidden), candidate);
     bl_value d_reset = bl_sigmoid_backward(bl_mul(d_candidate, bl_at(parts, 4)), reset);
-    bl_value d_update = bl_sigmoid_backward(bl_mul(grad, bl_sub(bl_at(parts, 3), candidate)), update);
+    bl_value d_update =
+        bl_sigmoid_backward(bl_mul(grad, bl_sub(bl_at(parts, 3), candidate)), update);
     bl_value by_input = bl_cat(BL_TUPLE(d_reset, d_update, d_candidate), 1);
     bl_value by_hidden = bl_cat(BL_TUPLE(d_reset, d_update, bl_mul(d_candidate, reset)), 1);
     return BL_TUPLE(by_input, by_hidden, d_hidden, bias_gradient(c, by_input),
@@ -108,8 +109,8 @@ static bl_value cudnn_layers_backward(batch_call *c) {
                     "layers inside the transform too, not only their backward pass");
     bool has_memory = layers.kind == CELL_LSTM;
     bl_value state = has_memory ? BL_TUPLE(layers.hidden, layers.memory) : BL_TUPLE(layers.hidden);
-    bl_value both = BL_CALL(bl_vjp(bl_fn(of_tensors, &layers)),
-                            BL_TUPLE(layers.input, state, layers.weights));
+    bl_value both =
+        BL_CALL(bl_vjp(bl_fn(of_tensors, &layers)), BL_TUPLE(layers.input, state, layers.weights));
     bl_value cotangents[COUNT_OF(names)];
     for (size_t i = 0; i < 2u + has_memory; i++)
         cotangents[i] =

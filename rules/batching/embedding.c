@@ -5,9 +5,11 @@
 /* The rows of the stacked table that `indices` stand for, with the batch in front. */
 static bl_value stacked_rows(const batch_call *c, int64_t rows) {
     bl_value indices = batched(c, "indices");
-    bl_value stacked = bl_add(indices, example_starts(c, rows, example_rank(c, "indices"), indices));
+    bl_value stacked =
+        bl_add(indices, example_starts(c, rows, example_rank(c, "indices"), indices));
     if (leaves_check_to_kernel(indices))
-        return bl_masked_fill(stacked, bl_ne(indices, bl_clamp(indices, 0, rows - 1)), c->size * rows);
+        return bl_masked_fill(stacked, bl_ne(indices, bl_clamp(indices, 0, rows - 1)),
+                              c->size * rows);
     TRY(require_in_range(arg(c, "indices"), rows, "an embedding index"));
     return stacked;
 }

@@ -60,6 +60,11 @@ bl_value batched_flat(const batch_call *c, const char *name) {
     return reshaped(batched(c, name), &(dims){2, {c->size, bl_numel(example(c, name))}});
 }
 
+bl_value unused_result(const batch_call *c, size_t index, bl_value dtype) {
+    bl_value shape = expected_shape(c, index);
+    return bl_zeros(is_none(shape) ? BL_TUPLE(0) : shape, dtype, BL_NONE, bl_device_of(c->args[0]));
+}
+
 bl_value require_all(bl_value condition, const char *message) {
     bl_value holds = bl_all_default(condition);
     int device = meta_of(holds).device_type;

@@ -66,6 +66,10 @@ bl_value batched_flat(const batch_call *c, const char *name);
 /* The answer to a call whose mapped arguments have no elements, so that all examples are alike. */
 bl_value batch_without_elements(batch_call *c);
 
+/* In a definition: zeros in place of the `index`th result, which only the op's own backward kernel
+ * reads. They are empty where the result's shape is not known. */
+bl_value unused_result(const batch_call *c, size_t index, bl_value dtype);
+
 /* Fails unless all of `condition` is true. On a GPU it waits for the answer. */
 bl_value require_all(bl_value condition, const char *message);
 

@@ -1,4 +1,4 @@
-/* Layer, group, batch and weight normalization. */
+/* Layer, RMS, group, batch and weight normalization. */
 #include "kinds.h"
 
 #include "core/level.h"
@@ -91,6 +91,45 @@ static bl_value layer_norm_backward(batch_call *c) {
         results[1] = bl_sum(bl_mul(normalized(x, mean, rstd), grad), BL_TUPLE(1));
     if (!is_none(expected_shape(c, 2)))
         results[2] = bl_sum(grad, BL_TUPLE(1));
+    return fit(c, bl_tuple(COUNT_OF(results), results));
+}
+
+/* RMS norm ------------------------------------------------------------------------------------- */
+
+static bl_value rms_norm(batch_call *c) {
+    if (!is_mapped(c, "weight"))
+        return fit(c, forward(c));
+    bl_value weight = affine(c, "weight");
+    set_arg(c, "input", batched(c, "input"));
+    set_arg(c, "weight", BL_NONE);
+    bl_value results = forward(c);
+    return fit(c, BL_TUPLE(bl_mul(bl_at(results, 0), weight), bl_at(results, 1)));
+}
+
+/* The kernel gives the input's gradient. It would add up the weight's over the batch. */
+static bl_value rms_norm_backward(batch_call *c) {
+    bl_value x = batched(c, "input"), grad = batched(c, "grad_out");
+    bl_value rstd = bl_contiguous(batched(c, "rstd")), results[] = {BL_NONE, BL_NONE};
+    dims width = dims_of(arg(c, "normalized_shape"));
+    bl_value rows =
+        BL_TUPLE(c->size, bl_numel(example(c, "rstd")), dims_product(&width, 0, width.count));
+    if (!is_none(expected_shape(c, 1))) {
+        bl_value wide = cast(bl_reshape(x, rows), rstd);
+        bl_value scale = bl_reshape(rstd, BL_TUPLE(c->size, bl_at(rows, 1), 1));
+        if (is_differentiated(wide))
+            scale =
+                bl_rsqrt(bl_add(bl_pow(bl_detach(scale), -2),
+                                variation(bl_mean(bl_square(wide), BL_TUPLE(-1), bl_bool(true)))));
+        results[1] = bl_sum(bl_mul(bl_mul(wide, scale), bl_reshape(grad, rows)), BL_TUPLE(1));
+    }
+    if (!is_none(expected_shape(c, 0))) {
+        set_arg(c, "grad_out", is_mapped(c, "weight") ? bl_mul(grad, affine(c, "weight")) : grad);
+        set_arg(c, "weight", is_mapped(c, "weight") ? BL_NONE : arg(c, "weight"));
+        set_arg(c, "input", x);
+        set_arg(c, "rstd", rstd);
+        set_arg(c, "output_mask", BL_TUPLE(bl_bool(true), bl_bool(false)));
+        results[0] = bl_at(forward(c), 0);
+    }
     return fit(c, bl_tuple(COUNT_OF(results), results));
 }
 
@@ -241,6 +280,8 @@ static bl_value weight_norm(batch_call *c) {
 static const batching_entry table[] = {
     {"native_layer_norm", CUSTOM(layer_norm)},
     {"native_layer_norm_backward", CUSTOM(layer_norm_backward)},
+    {"_fused_rms_norm", CUSTOM(rms_norm)},
+    {"_fused_rms_norm_backward", CUSTOM(rms_norm_backward)},
     {"native_group_norm", CUSTOM(group_norm)},
     {"native_group_norm_backward", CUSTOM(group_norm)},
     {"native_batch_norm", CUSTOM(batch_norm)},

@@ -179,10 +179,11 @@ static bl_value multinomial(batch_call *c) {
 }
 
 static bl_value native_dropout(batch_call *c) {
-    bl_value input = batched(c, "input");
-    if (!draws_once(c) || (has_arg(c, "train") && !arg_int(c, "train")))
+    const char *name = c->op->params[0].name;
+    bl_value input = batched(c, name);
+    if (!draws_once(c) || (is_given(c, "train") && !arg_int(c, "train")))
         return draw_for_each(c);
-    set_arg(c, "input", bl_ones_like(blank_example(c, "input")));
+    set_arg(c, name, bl_ones_like(blank_example(c, name)));
     bl_value drawn = forward(c);
     return BL_TUPLE(bl_mul(input, bl_at(drawn, 0)), expand_batch(c, bl_at(drawn, 1)));
 }
@@ -286,6 +287,7 @@ static const batching_entry table[] = {
     {"_dirichlet_grad", SAME_SHAPE},
     {"multinomial", CUSTOM(multinomial)},
     {"native_dropout", CUSTOM(native_dropout)},
+    {"_fused_dropout", CUSTOM(native_dropout)},
     {"native_dropout_backward", SAME_SHAPE},
     {"rrelu_with_noise", CUSTOM(rrelu_with_noise)},
     {"rrelu_with_noise_", CUSTOM(rrelu_with_noise)},

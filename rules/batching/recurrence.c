@@ -49,9 +49,9 @@ static bl_value step_some(const pass *p, bl_value input_gates, bl_value state, b
     TRY(state);
     int64_t rows = bl_size(input_gates, 0), all = bl_size(bl_at(state, 0), 0);
     bl_value parts[] = {bl_at(state, 0), bl_at(state, 1)};
-    bl_value next = step(p, input_gates,
-                         rows == all ? state
-                                     : BL_TUPLE(rows_of(parts[0], 0, rows), rows_of(parts[1], 0, rows)));
+    bl_value next = step(
+        p, input_gates,
+        rows == all ? state : BL_TUPLE(rows_of(parts[0], 0, rows), rows_of(parts[1], 0, rows)));
     *output = bl_at(next, 0);
     if (rows == all)
         return next;

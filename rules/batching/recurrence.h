@@ -9,8 +9,8 @@ typedef enum cell_kind { CELL_RELU, CELL_TANH, CELL_LSTM, CELL_GRU } cell_kind;
 
 typedef struct recurrence {
     cell_kind kind;
-    bl_value input;       /* [T, N, I] or [N, T, I]; if it is packed, [the steps' rows, I] */
-    bl_value step_sizes;  /* if it is packed, a tuple with the N of each step; else none */
+    bl_value input;          /* [T, N, I] or [N, T, I]; if it is packed, [the steps' rows, I] */
+    bl_value step_sizes;     /* if it is packed, a tuple with the N of each step; else none */
     bl_value hidden, memory; /* [layers * directions, N, size]; only an LSTM has a memory */
     /* For each layer and direction: those of the input and of the hidden state, then their biases
      * if there are any, then a projection if there is one. */

@@ -1,6 +1,7 @@
 /* Recurrent layers. With shared weights, the batch joins the layer's own N. With mapped ones,
  * libtorch's composite runs step by step on the whole batch. */
 #include "kinds.h"
+#include "recurrence.h"
 
 /* [B, m, N, ...] -> [m, N*B, ...] for dim 1. Examples alternate, so that sequences sorted by
  * length stay sorted. */
@@ -72,16 +73,6 @@ static bl_value input_gates(const batch_call *c, bl_value input, const char *wei
                      biased ? bl_add(arg(c, bias), arg(c, hidden_bias)) : BL_NONE);
 }
 
-typedef struct lstm_gates {
-    bl_value in, forget, cell, out;
-} lstm_gates;
-
-static lstm_gates activate(bl_value gates) {
-    bl_value parts = bl_chunk(gates, 4, -1);
-    return (lstm_gates){bl_sigmoid(bl_at(parts, 0)), bl_sigmoid(bl_at(parts, 1)),
-                        bl_tanh(bl_at(parts, 2)), bl_sigmoid(bl_at(parts, 3))};
-}
-
 static bl_value lstm_layer(batch_call *c) {
     bl_value input = in_step_order(c, arg(c, "input"));
     bl_value steps = bl_unbind(input_gates(c, input, "weight0", "weight2", "weight3"));
@@ -94,7 +85,7 @@ static bl_value lstm_layer(batch_call *c) {
     bl_value hidden = arg(c, "hx_");
     bl_value memory = arg(c, "cx_");
     for (size_t t = 0; t < item_count(steps); t++) {
-        lstm_gates gate = activate(bl_addmm(items_of(steps)[t], hidden, recurrent));
+        lstm_gates gate = activate_lstm(bl_addmm(items_of(steps)[t], hidden, recurrent));
         memory = bl_addcmul(bl_mul(gate.forget, memory), gate.in, gate.cell);
         outputs[t] = hidden = bl_mul(gate.out, bl_tanh(memory));
     }
@@ -164,7 +155,7 @@ static bl_value lstm_layer_backward(batch_call *c) {
     bl_value hidden = bl_cat(BL_TUPLE(bl_unsqueeze(arg(c, "hx_"), 0), earlier));
     bl_value gates = bl_add(input_gates(c, input, "weight1", "weight3", "weight4"),
                             bl_linear(hidden, arg(c, "weight2")));
-    bl_value gradients = through_time(c, activate(gates));
+    bl_value gradients = through_time(c, activate_lstm(gates));
     bl_value d_gates = bl_at(gradients, 0);
     bl_value by_gate = bl_t(bl_flatten(d_gates, 0, 1));
     bl_value d_bias = bl_sum(by_gate, BL_TUPLE(1));

@@ -52,8 +52,9 @@ static const derivative_entry table[] = {
     {"cudnn_convolution_transpose", DEFINED_AS_BATCHED(in_forward_mode)},
     {"cudnn_convolution_relu", DEFINED_AS_BATCHED(always)},
     {"cudnn_convolution_add_relu", DEFINED_AS_BATCHED(always)},
-    {"_conv_depthwise2d", DEFINED_AS_BATCHED(in_forward_mode)},
-    {"conv_depthwise3d", DEFINED_AS_BATCHED(in_forward_mode)},
+    /* libtorch's formulas for these two take them for convolutions of one group. */
+    {"_conv_depthwise2d", DEFINED_AS_BATCHED(always)},
+    {"conv_depthwise3d", DEFINED_AS_BATCHED(always)},
     {"cudnn_grid_sampler", DEFINED_AS_BATCHED(beyond_plain_reverse)},
     {"cudnn_grid_sampler_backward", DEFINED_AS_BATCHED(always)},
 

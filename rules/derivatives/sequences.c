@@ -4,6 +4,7 @@
 #include "kinds.h"
 
 #include <math.h>
+#include <string.h>
 
 static bl_value widened(const op_call *c, const char *name) {
     return dtype_size(arg(c, name)) < 4 ? cast(arg(c, name), BL_FLOAT32) : arg(c, name);
@@ -24,29 +25,46 @@ static double scale_of(const op_call *c) {
                                : 1 / sqrt((double)bl_size(arg(c, "query"), -1));
 }
 
+static const char *mask_name(const op_call *c) {
+    return takes(c, "attn_bias") ? "attn_bias" : "attn_mask";
+}
+
+/* CUDA's flash attention, the one kernel that takes no mask, lets the last query see all keys. The
+ * others let the first see one. */
+static int64_t causal_shift(const op_call *c) {
+    return takes(c, mask_name(c)) ? 0 : bl_size(arg(c, "key"), -2) - bl_size(arg(c, "query"), -2);
+}
+
 bl_value attention_scores(const op_call *c) {
     bl_value scores =
         bl_matmul(bl_mul(widened(c, "query"), scale_of(c)), bl_mT(for_each_head(c, "key")));
-    const char *mask = takes(c, "attn_bias") ? "attn_bias" : "attn_mask";
-    if (is_given(c, mask)) {
-        scores = bl_add(scores, arg(c, mask));
+    if (is_given(c, mask_name(c))) {
+        scores = bl_add(scores, arg(c, mask_name(c)));
     }
     if (arg_int(c, "is_causal")) {
         bl_value all = bl_ones(BL_TUPLE(bl_size(scores, -2), bl_size(scores, -1)), BL_BOOL,
                                BL_DEFAULT, bl_device_of(scores));
-        scores = bl_masked_fill(scores, bl_triu(all, 1), -INFINITY);
+        scores = bl_masked_fill(scores, bl_triu(all, 1 + causal_shift(c)), -INFINITY);
     }
     return scores;
 }
 
 static bl_value attention(op_call *c) {
-    return bl_matmul(bl__safe_softmax(attention_scores(c), -1), for_each_head(c, "value"));
+    bl_value weights = bl__safe_softmax(attention_scores(c), -1);
+    return bl_matmul(bl_dropout(weights, arg(c, "dropout_p"), bl_bool(true)),
+                     for_each_head(c, "value"));
 }
 
-/* The CPU kernel has no gradient for its mask. A kernel's dropout cannot be drawn again. */
+static bool without_dropout(const op_call *c) {
+    return arg_float(c, "dropout_p") == 0;
+}
+
+/* A backward kernel needs the logsumexp, and only the efficient one has a gradient for its mask. */
 static bool beyond_the_kernel(const op_call *c) {
-    return (beyond_plain_reverse(c) || (takes(c, "attn_mask") && is_tracked(c, "attn_mask"))) &&
-           arg_float(c, "dropout_p") == 0;
+    bool by_mask = takes(c, mask_name(c)) && is_tracked(c, mask_name(c));
+    bool forgets = takes(c, "compute_log_sumexp") && !arg_int(c, "compute_log_sumexp");
+    return without_dropout(c) &&
+           (beyond_plain_reverse(c) || forgets || (by_mask && !strstr(c->op->name, "efficient")));
 }
 
 /* A gradient for each query head, summed over those that share a head of `name`. */
@@ -55,18 +73,29 @@ static bl_value for_shared_heads(const op_call *c, bl_value gradient, const char
     return bl_sum(groups, BL_TUPLE(2));
 }
 
+/* [N, heads, queries, 1]. CUDA's kernels pad it, or give it that last dim already. */
+static bl_value saved_logsumexp(const op_call *c) {
+    bl_value rows = bl_flatten(arg(c, "logsumexp"), 2);
+    return bl_unsqueeze(bl_narrow(rows, 2, 0, bl_size(arg(c, "query"), 2)), -1);
+}
+
 static bl_value attention_backward(op_call *c) {
-    bl_value weights =
-        is_tracked(c, "logsumexp")
-            ? bl_exp(bl_sub(attention_scores(c), bl_unsqueeze(arg(c, "logsumexp"), -1)))
-            : bl__safe_softmax(attention_scores(c), -1);
-    bl_value grad = widened(c, "grad_out");
+    if (!without_dropout(c)) {
+        return fail("a fused kernel's dropout masks are hidden in its seed");
+    }
+    bl_value weights = is_tracked(c, "logsumexp")
+                           ? bl_exp(bl_sub(attention_scores(c), saved_logsumexp(c)))
+                           : bl__safe_softmax(attention_scores(c), -1);
+    bl_value grad = widened(c, c->op->params[0].name);
     bl_value d_weights = bl_matmul(grad, bl_mT(for_each_head(c, "value")));
     bl_value common = bl_sum(bl_mul(grad, arg(c, "out")), BL_TUPLE(-1), bl_bool(true));
-    bl_value d_scores = bl_mul(bl_mul(weights, bl_sub(d_weights, common)), scale_of(c));
-    return BL_TUPLE(bl_matmul(d_scores, for_each_head(c, "key")),
-                    for_shared_heads(c, bl_matmul(bl_mT(d_scores), widened(c, "query")), "key"),
-                    for_shared_heads(c, bl_matmul(bl_mT(weights), grad), "value"));
+    bl_value d_mask = bl_mul(weights, bl_sub(d_weights, common));
+    bl_value d_scores = bl_mul(d_mask, scale_of(c));
+    bl_value gradients[] = {
+        bl_matmul(d_scores, for_each_head(c, "key")),
+        for_shared_heads(c, bl_matmul(bl_mT(d_scores), widened(c, "query")), "key"),
+        for_shared_heads(c, bl_matmul(bl_mT(weights), grad), "value"), d_mask};
+    return bl_tuple((size_t)c->op->result_count, gradients);
 }
 
 /* oneDNN's layer takes its tensors first, in the order in which its backward gives gradients. */
@@ -109,10 +138,12 @@ static bl_value lstm_layer(op_call *c) {
 static const derivative_entry table[] = {
     {"_scaled_dot_product_flash_attention_for_cpu", DEFINED(beyond_the_kernel, attention)},
     {"_scaled_dot_product_flash_attention_for_cpu_backward", DEFINED(always, attention_backward)},
-    /* These three have CUDA kernels only, and no test runs them. */
     {"_scaled_dot_product_flash_attention", DEFINED(beyond_the_kernel, attention)},
+    {"_scaled_dot_product_flash_attention_backward", DEFINED(always, attention_backward)},
     {"_scaled_dot_product_efficient_attention", DEFINED(beyond_the_kernel, attention)},
+    {"_scaled_dot_product_efficient_attention_backward", DEFINED(always, attention_backward)},
     {"_scaled_dot_product_cudnn_attention", DEFINED(beyond_the_kernel, attention)},
+    {"_scaled_dot_product_cudnn_attention_backward", DEFINED(always, attention_backward)},
     {"_transform_bias_rescale_qkv", DEFINED_AS_BATCHED(always)},
     {"_native_multi_head_attention", DEFINED_AS_BATCHED(always)},
     {"_transformer_encoder_layer_fwd", DEFINED_AS_BATCHED(always)},

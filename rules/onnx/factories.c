@@ -48,6 +48,11 @@ static bl_value dropout(op_call *c) {
     return BL_TUPLE(bl_native_dropout_backward(x, mask, keep == 0 ? 0 : 1 / keep), mask);
 }
 
+/* Its `p` is the share that it keeps. */
+static bl_value fused_dropout(op_call *c) {
+    return bl_native_dropout(arg(c, "self"), 1 - arg_float(c, "p"), bl_bool(true));
+}
+
 static bl_value dropout_backward(op_call *c) {
     return bl_mul(bl_mul(arg(c, "grad_output"), arg(c, "mask")), arg(c, "scale"));
 }
@@ -93,6 +98,7 @@ static const onnx_entry table[] = {
     {"normal.Tensor_float", COMPOSED(normal)},
     {"normal.Tensor_Tensor", COMPOSED(normal)},
     {"native_dropout", COMPOSED(dropout)},
+    {"_fused_dropout", COMPOSED(fused_dropout)},
     {"native_dropout_backward", COMPOSED(dropout_backward)},
 };
 ONNX_RULES(table);

@@ -45,10 +45,17 @@ static bl_value distances(op_call *c) {
     return bl_linalg_vector_norm(gaps, arg(c, "p"), BL_TUPLE(-1));
 }
 
-/* The second result is 0 for a query that sees no key. */
+/* The second result is 0 for a query that sees no key. A CUDA kernel may pad it, or leave it out;
+ * its other results serve its backward alone. */
 static bl_value attention(op_call *c) {
-    bl_value total = bl_logsumexp(attention_scores(c), -1);
-    return BL_TUPLE(define_as_differentiated(c), bl_masked_fill(total, bl_isneginf(total), 0));
+    bl_value total = bl_logsumexp(attention_scores(c), -1), like = result_like(c, 1);
+    total = bl_masked_fill(total, bl_isneginf(total), 0);
+    if (is_tensor(like) && bl_size(like, 2) > bl_size(total, 2))
+        total = bl_constant_pad_nd(total, BL_TUPLE(0, bl_size(like, 2) - bl_size(total, 2)));
+    bl_value results[OP_MAX_ARGS] = {define_as_differentiated(c), total};
+    for (size_t i = 2; i < (size_t)c->op->result_count; i++)
+        results[i] = is_tensor(result_like(c, i)) ? bl_zeros_like(result_like(c, i)) : BL_NONE;
+    return bl_tuple((size_t)c->op->result_count, results);
 }
 
 static const onnx_entry table[] = {
@@ -71,6 +78,12 @@ static const onnx_entry table[] = {
 
     {"_scaled_dot_product_flash_attention_for_cpu", COMPOSED(attention)},
     {"_scaled_dot_product_flash_attention_for_cpu_backward", AS_DIFFERENTIATED},
+    {"_scaled_dot_product_flash_attention", COMPOSED(attention)},
+    {"_scaled_dot_product_flash_attention_backward", AS_DIFFERENTIATED},
+    {"_scaled_dot_product_efficient_attention", COMPOSED(attention)},
+    {"_scaled_dot_product_efficient_attention_backward", AS_DIFFERENTIATED},
+    {"_scaled_dot_product_cudnn_attention", COMPOSED(attention)},
+    {"_scaled_dot_product_cudnn_attention_backward", AS_DIFFERENTIATED},
     {"_transform_bias_rescale_qkv", AS_BATCHED},
     {"_native_multi_head_attention", AS_BATCHED},
     {"_transformer_encoder_layer_fwd", AS_BATCHED},

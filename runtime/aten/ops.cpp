@@ -215,6 +215,7 @@ unsigned shim_op_traits(const shim_op *op) {
         {DispatchKey::CompositeExplicitAutograd, SHIM_EXPLICIT_COMPOSITE},
         {DispatchKey::CompositeExplicitAutogradNonFunctional, SHIM_EXPLICIT_COMPOSITE},
         {DispatchKey::CPU, SHIM_CPU_KERNEL},
+        {DispatchKey::CUDA, SHIM_CUDA_KERNEL},
         {DispatchKey::Autograd, SHIM_AUTOGRAD_KERNEL}};
     static const std::pair<at::Tag, shim_trait> tags[] = {
         {at::Tag::generated, SHIM_GENERATED},

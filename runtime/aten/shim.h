@@ -70,7 +70,8 @@ typedef enum shim_trait {
     SHIM_RANDOM = 1 << 5,
     SHIM_IN_PLACE_VIEW = 1 << 6,
     SHIM_VIEW_COPY = 1 << 7,
-    SHIM_DYNAMIC_SHAPE = 1 << 8
+    SHIM_DYNAMIC_SHAPE = 1 << 8,
+    SHIM_CUDA_KERNEL = 1 << 9
 } shim_trait;
 
 /* The strings last until this thread's next shim_op_describe. */
@@ -146,7 +147,7 @@ typedef struct shim_meta {
     const int64_t *sizes, *strides; /* no strides unless `dense` */
     int64_t offset, numel;
     int device_type, device_index;
-    bool dense;                    /* strided: neither sparse, nested nor quantised */
+    bool dense; /* strided: neither sparse, nested nor quantised */
     bool contiguous, conjugate, negative, zero, wrapped_number;
 } shim_meta;
 

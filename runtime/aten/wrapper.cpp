@@ -133,8 +133,9 @@ int64_t shim_version(const shim_tensor *tensor) {
 shim_modes shim_get_modes(void) {
     const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
     const c10::AutogradState &state = c10::AutogradState::get_tls_state();
-    return {keys.included_.raw_repr(), keys.excluded_.raw_repr(), state.get_grad_mode(),
-            state.get_fw_grad_mode(), state.get_inference_mode(), state.get_multithreading_enabled()};
+    return {keys.included_.raw_repr(),  keys.excluded_.raw_repr(),
+            state.get_grad_mode(),      state.get_fw_grad_mode(),
+            state.get_inference_mode(), state.get_multithreading_enabled()};
 }
 
 void shim_set_modes(const shim_modes *modes) {

@@ -32,7 +32,13 @@ typedef enum op_form {
 } op_form;
 
 /* The tables of the registry, each of which may have an entry for an op. */
-typedef enum rule_table { RULES_BATCHING, RULES_DERIVATIVE, RULES_ONNX, RULES_COMPOSITE, RULE_TABLES } rule_table;
+typedef enum rule_table {
+    RULES_BATCHING,
+    RULES_DERIVATIVE,
+    RULES_ONNX,
+    RULES_COMPOSITE,
+    RULE_TABLES
+} rule_table;
 
 typedef struct op_record {
     const char *name;        /* "add.Tensor", "relu", "mylib::scale" */

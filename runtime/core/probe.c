@@ -30,7 +30,8 @@ static uint64_t mix_value(uint64_t hash, bl_value value) {
         shim_meta meta = meta_of(value);
         hash = mix(hash, (uint64_t)meta.dtype << 8 | (uint64_t)meta.device_type << 16 |
                              (uint64_t)meta.wrapped_number << 24 | (uint64_t)meta.dense << 25 |
-                             (uint64_t)meta.conjugate << 26 | (uint64_t)meta.rank << 32 | (uint64_t)(uint8_t)meta.device_index << 48 | kind);
+                             (uint64_t)meta.conjugate << 26 | (uint64_t)meta.rank << 32 |
+                             (uint64_t)(uint8_t)meta.device_index << 48 | kind);
         for (int i = 0; i < meta.rank; i++)
             hash = mix(mix(hash, (uint64_t)meta.sizes[i]),
                        meta.strides && meta.sizes[i] > 1 ? (uint64_t)meta.strides[i] : 0);

@@ -129,7 +129,8 @@ static void put_step(text *out, const plan *p, const step *s) {
 bl_value plan_text(bl_value object) {
     const plan *p = plan_of(object);
     if (!is_none(p->interpreted))
-        return format_string("replayed %s:\n%s", cuda_graph_is_captured(p->cuda_graph) ? "as a CUDA graph" : "op by op",
+        return format_string("replayed %s:\n%s",
+                             cuda_graph_is_captured(p->cuda_graph) ? "as a CUDA graph" : "op by op",
                              bl_as_string(graph_text(graph_of(p->interpreted))));
     text out = {0};
     text_add(&out, "%zu steps, %zu bytes of temporaries, %s kernels", p->step_count, arena_size(p),

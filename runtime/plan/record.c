@@ -146,7 +146,9 @@ static bl_value add_node(recorder *self, const op_record *op, const bl_value *re
     graph_node *node = self->g->nodes[self->g->node_count - 1];
     node->written = written;
     node->guard = shape_may_vary(op, refs);
-    for (size_t i = 0; i < item_count(results); i++)
+    /* The numbers that a fused attention op gives beside its tensors are its arguments' sizes. */
+    bool gives_sizes = op->builtin && op->traits & SHIM_RANDOM && item_count(results) > 1;
+    for (size_t i = 0; i < item_count(results) && !gives_sizes; i++)
         node->guard |= !is_tensor(items_of(results)[i]) && !is_none(items_of(results)[i]);
     node->draws = op_draws(op, refs) || !op->builtin;
     node->effect = node->guard || node->draws || item_count(results) == 0;
@@ -319,11 +321,12 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
     /* On wrappers, some out= composites rebind their result instead of writing to it. */
     bool decomposed = op_is_composite(op) && op_input_count(op) == op->param_count &&
                       !(op->traits & SHIM_CPU_KERNEL) && strcmp(op->name, "one_hot") != 0;
-    return with_written_results(
-        op, args, decomposed ? call_composite(op, c.args) : record_call(&c));
+    return with_written_results(op, args,
+                                decomposed ? call_composite(op, c.args) : record_call(&c));
 }
 
-static const level_type recorder_type = {.name = "compile", .run = run_op, .readable = note_read, .records = true};
+static const level_type recorder_type = {
+    .name = "compile", .run = run_op, .readable = note_read, .records = true};
 
 static bl_value wrap_input(bl_value leaf, void *context) {
     recorder *self = context;

@@ -67,7 +67,7 @@ static bl_value conforming(bl_value tree, bl_value like, const char *name) {
 
 static bl_value choose_leaf(bl_value taken, bl_value other, const tree_path *path, void *mask) {
     (void)path;
-    return is_none(taken) ? taken : bl_where(*(bl_value *)mask, taken, other);
+    return is_none(taken) ? taken : bl_where(on_device_of(*(bl_value *)mask, taken), taken, other);
 }
 
 /* `taken` for the takers, and `other` for the rest. */

@@ -108,7 +108,8 @@ static bl_value protect_at_vmap(const branch_level *self, level *at, bl_value te
 
 static bl_value mask_cotangent(bl_value mask, bl_value call) {
     bl_value cotangent = bl_at(bl_at(call, 0), 0);
-    return BL_TUPLE(is_none(cotangent) ? cotangent : bl_where(mask, cotangent, 0));
+    return BL_TUPLE(is_none(cotangent) ? cotangent
+                                       : bl_where(on_device_of(mask, cotangent), cotangent, 0));
 }
 
 typedef struct lowered {

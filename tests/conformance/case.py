@@ -19,4 +19,5 @@ class Case:
     active: list[int]  # the positions to differentiate by
     smooth: Callable | None = None  # `function`, less any freedom in its results (signs, phases)
     uninitialised: bool = False
+    generator_state: Callable = torch.get_rng_state  # that of its device
     misreads_strides: bool = False  # libtorch does, so the loop must get contiguous examples

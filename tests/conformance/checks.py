@@ -66,6 +66,8 @@ def difference(found, expected, check):
     """What is wrong with one result, or None."""
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return f"{found.dtype}{list(found.shape)}, not {expected.dtype}{list(expected.shape)}"
+    if found.device != expected.device:
+        return f"a tensor on {found.device}, not on {expected.device}"
     if not check.values or found.numel() == 0:
         return None
     if not (found.is_floating_point() or found.is_complex()):
@@ -117,7 +119,7 @@ def loop(function, examples):
 
 def effects(case):
     """The positions of the tensors that the function writes to, and whether it draws."""
-    written, state = set(), torch.get_rng_state()
+    written, state = set(), case.generator_state()
     for example in case.draws[:2]:
         copies = [tensor.clone() for tensor in example]
         try:
@@ -127,7 +129,7 @@ def effects(case):
         for i, (copy, tensor) in enumerate(zip(copies, example, strict=True)):
             unchanged = copy.shape == tensor.shape and ((copy == tensor) | (copy != copy)).all()
             written |= {i} if copy._version or not unchanged else set()
-    return sorted(written), not torch.equal(state, torch.get_rng_state())
+    return sorted(written), not torch.equal(state, case.generator_state())
 
 
 def writing_to_copies(function, written, returned):
@@ -203,7 +205,8 @@ def nested(vmap, function, case):
 def inner_products(batches, rows):
     """Of each example's part of `batches` with its row of tensors."""
     pairs = list(zip(batches, gather(rows, [0] * len(batches)), strict=True))
-    return sum(torch.real(a.conj() * b).reshape(BATCH, a[0].numel()).sum(1) for a, b in pairs)
+    products = (torch.real(a.conj() * b).reshape(BATCH, a[0].numel()) for a, b in pairs)
+    return sum(product.sum(1).cpu() for product in products)
 
 
 class Derivatives:
@@ -264,7 +267,8 @@ class Derivatives:
             return self.of_active(tensors + weights, self.loss)(*active)
 
         rows = zip(mapping.examples, self.weights, self.tangents, strict=True)
-        return torch.stack([(moved(*row, STEP) - moved(*row, -STEP)) / (2 * STEP) for row in rows])
+        rises = torch.stack([moved(*row, STEP) - moved(*row, -STEP) for row in rows])
+        return rises.cpu() / (2 * STEP)
 
     def confirmed(self, own, vectors, *slopes):
         """The library's own loop, if its products with `vectors` are any of these slopes."""

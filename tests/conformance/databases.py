@@ -1,5 +1,7 @@
 """Turns the entries of PyTorch's OpInfo and ModuleInfo databases into functions of tensors."""
 
+import dataclasses
+import functools
 import random
 import sys
 from collections.abc import Iterator
@@ -113,20 +115,35 @@ def op_case(info, name, samples):
     )
 
 
-def op_cases(info, limit) -> Iterator[Case | None]:
+def with_cpu_scalars(case):
+    """The case with a 0-dim CPU tensor for one of its first tensors, where the op takes that."""
+    for i in range(min(len(case.arguments), 3) if case and len(case.arguments) > 1 else 0):
+        if case.draws[0][i].numel() == 0:
+            continue
+        draws = [[*draw[:i], draw[i].flatten()[0].cpu(), *draw[i + 1 :]] for draw in case.draws]
+        try:
+            case.function(*[tensor.clone() for tensor in draws[0]])
+        except Exception:
+            continue
+        yield dataclasses.replace(case, name=f"{case.name}, CPU scalar {i}", draws=draws)
+
+
+def op_cases(info, limit, device) -> Iterator[Case | None]:
     for dtype in DTYPES:
-        if dtype not in info.supported_dtypes("cpu"):
+        if dtype not in info.supported_dtypes("cpu") or dtype not in info.supported_dtypes(device):
             continue
         tracked = dtype in DIFFERENTIATED and dtype in info.supported_backward_dtypes("cpu")
 
         def generate(dtype=dtype, tracked=tracked):
-            return info.sample_inputs_func(info, "cpu", dtype, tracked)
+            return info.sample_inputs_func(info, device, dtype, tracked)
 
         for index, samples in chosen_samples(generate, limit):
-            yield op_case(info, f"{dtype_name(dtype)} #{index}", samples)
+            case = op_case(info, f"{dtype_name(dtype)} #{index}", samples)
+            yield case
+            yield from with_cpu_scalars(case) if device != "cpu" else ()
 
 
-def module_case(info, name, samples, dtype, training):
+def module_case(info, name, samples, dtype, training, device):
     trees, modules = [], []
     for draw, sample in enumerate(samples):
         seed(draw)
@@ -134,7 +151,7 @@ def module_case(info, name, samples, dtype, training):
         if given is None:
             return None
         module = info.module_cls(*made.args, **made.kwargs).train(training)
-        module._apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
+        module._apply(lambda t: t.to(device, dtype if t.is_floating_point() else t.dtype))
         if info.is_lazy:
             module(*given.args, **given.kwargs)
         state = dict(module.named_parameters()) | dict(module.named_buffers())
@@ -162,7 +179,7 @@ def module_case(info, name, samples, dtype, training):
     )
 
 
-def module_cases(info, limit) -> Iterator[Case | None]:
+def module_cases(info, limit, device) -> Iterator[Case | None]:
     for dtype in DTYPES:
         if dtype not in info.supported_dtypes("cpu"):
             continue
@@ -170,20 +187,22 @@ def module_cases(info, limit) -> Iterator[Case | None]:
 
             def generate(dtype=dtype, training=training):
                 return info.module_inputs_func(
-                    info, device="cpu", dtype=dtype, requires_grad=True, training=training
+                    info, device=device, dtype=dtype, requires_grad=True, training=training
                 )
 
             for index, samples in chosen_samples(generate, limit):
                 name = f"{dtype_name(dtype)} #{index}{'' if training else ' eval'}"
-                yield module_case(info, name, samples, dtype, training)
+                yield module_case(info, name, samples, dtype, training, device)
 
 
-def entries():
+def entries(device, generator_state):
     """For each entry's name, a function of the limit on samples that gives its cases."""
     let_random_ops_draw()
     found = {info.full_name: (op_cases, info) for info in op_db}
     found |= {info.name: (module_cases, info) for info in module_db}
-    return {
-        name: lambda limit, cases=cases, info=info: filter(None, cases(info, limit))
-        for name, (cases, info) in found.items()
-    }
+
+    def on_device(cases, info, limit):
+        for case in filter(None, cases(info, limit, device)):
+            yield dataclasses.replace(case, generator_state=generator_state)
+
+    return {name: functools.partial(on_device, *entry) for name, entry in found.items()}

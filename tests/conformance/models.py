@@ -1,12 +1,21 @@
 """Per-example gradients of two unmodified models, with no op allowed to run in a loop."""
 
+import argparse
+import pathlib
 import sys
 import types
 
-import torch
-import transformers
-from batchlift import functional_call, grad, vmap
-from torch.nn.functional import cross_entropy
+parser = argparse.ArgumentParser("scripts/check-models", description=__doc__)
+parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+DEVICE = parser.parse_args().device
+if DEVICE == "cuda":
+    sys.path.append(str(pathlib.Path(__file__).parents[1] / "cuda"))
+    import gpu  # noqa: F401
+
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from batchlift import functional_call, grad, vmap  # noqa: E402
+from torch.nn.functional import cross_entropy  # noqa: E402
 
 BATCH = 4
 TOLERANCE = 1e-9  # of each gradient's largest magnitude, in float64
@@ -47,7 +56,8 @@ def largest_difference(model, loss, batch):
     def loss_at(parameters, *example):
         return loss(lambda *a, **k: functional_call(model, parameters, a, k), *example)
 
-    parameters = dict(model.double().eval().named_parameters())
+    batch = [tensor.to(DEVICE) for tensor in batch]
+    parameters = dict(model.to(DEVICE, torch.float64).eval().named_parameters())
     constants = {name: tensor.detach() for name, tensor in parameters.items()}
     in_dims = (None, *[0] * len(batch))
     found = vmap(grad(loss_at), in_dims, fallback="error")(constants, *batch)

@@ -11,6 +11,7 @@ import re
 import sys
 import warnings
 import zlib
+from unittest import mock
 
 from known import is_known, known_errors
 
@@ -29,6 +30,7 @@ def parse_arguments():
     add = parser.add_argument
     add("only", nargs="*", type=re.compile, help="regular expressions for whole entry names")
     add("--library", choices=("batchlift", "torch.func"), default="batchlift")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="cuda may be the stand-in")
     add("--samples", type=positive, help="at most this many samples of each entry and dtype")
     add("--slice", action="store_true", help="the fixed part that CI runs")
     add("--jobs", type=positive, default=os.cpu_count(), help="processes at a time")
@@ -61,18 +63,37 @@ def earlier_records(path, settings):
     return records
 
 
+def load_entries(device):
+    if device == "cpu":
+        import torch
+        from databases import entries
+
+        return entries(device, torch.get_rng_state)
+    sys.path.append(str(pathlib.Path(__file__).parents[1] / "cuda"))
+    import gpu  # isort: skip
+    import torch
+
+    # The databases would ask the GPU what it can do, after which no forked process could use it.
+    with mock.patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0):
+        from databases import entries
+
+    return entries(device, lambda: torch.cat([torch.get_rng_state(), gpu.rng_state()]))
+
+
 def sweep(options):
     settings = {"library": options.library, "samples": options.samples}
+    settings |= {} if options.device == "cpu" else {"device": options.device}
     records = {record["entry"]: record for record in earlier_records(options.results, settings)}
+
+    found = load_entries(options.device)
 
     import torch
     from checks import LIBRARIES
-    from databases import entries
     from isolation import run_entries
 
     torch.set_num_threads(1)  # forked processes cannot use a thread pool
     library = LIBRARIES[options.library]()
-    selected = {name: cases for name, cases in entries().items() if is_selected(name, options)}
+    selected = {name: cases for name, cases in found.items() if is_selected(name, options)}
     if not selected:
         sys.exit("no entry has such a name")
     warnings.simplefilter("ignore")

@@ -11,3 +11,5 @@ if not import('fs').is_file(torch_lib / 'libtorch_cuda.so')
         build_by_default: false,
     )
 endif
+
+executable('batchlift-cuda-ranks', 'ranks.c', dependencies: batchlift_dep)

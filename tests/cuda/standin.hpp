@@ -37,7 +37,7 @@ private:
 
 using Kernel = c10::Stack (*)(const Call &call);
 
-// The ops that only CUDA has, by their full names, in CPU arithmetic.
+// The ops that only CUDA has, or that take more there, by their full names, in CPU arithmetic.
 const std::unordered_map<std::string, Kernel> &own_kernels();
 
 // Tells libtorch's composites how to choose among those.

@@ -139,6 +139,14 @@ bool reads_device(const c10::OperatorHandle &op, c10::ArrayRef<IValue> args) {
     return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
 }
 
+standin::Kernel own_kernel(const c10::OperatorHandle &op) {
+    const auto &[name, overload] = op.operator_name();
+    const auto found = standin::own_kernels().find(name);
+    const bool serves =
+        found != standin::own_kernels().end() && overload != "out" && overload != "quantized";
+    return serves ? found->second : nullptr;
+}
+
 void run_on_host(const c10::OperatorHandle &op, c10::Stack *stack) {
     const c10::FunctionSchema &schema = op.schema();
     const size_t count = schema.arguments().size();
@@ -163,11 +171,10 @@ void run_on_host(const c10::OperatorHandle &op, c10::Stack *stack) {
         const c10::impl::ForceDispatchKeyGuard plain(
             c10::default_included_set,
             c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-        const auto own = standin::own_kernels().find(schema.name());
-        if (own == standin::own_kernels().end())
-            op.callBoxed(&values);
+        if (const standin::Kernel own = own_kernel(op))
+            values = own(standin::Call(schema, values));
         else
-            values = own->second(standin::Call(schema, values));
+            op.callBoxed(&values);
     }
     crossing.follow_changes();
     for (const IValue &result : values)
@@ -178,9 +185,10 @@ void run_on_host(const c10::OperatorHandle &op, c10::Stack *stack) {
 // A few composites reach their devices' code without the dispatcher.
 bool needs_kernel(const c10::OperatorHandle &op) {
     const auto &[name, overload] = op.operator_name();
-    if (standin::own_kernels().contains(name))
-        return overload != "out" && overload != "quantized";
-    if (name == "aten::copy_" || name == "aten::convolution" || name == "aten::convolution_backward")
+    if (own_kernel(op))
+        return true;
+    if (name == "aten::copy_" || name == "aten::convolution" ||
+        name == "aten::convolution_backward")
         return overload.empty();
     return name.starts_with("aten::") && name != "aten::set_" && name != "aten::is_set_to" &&
            op.hasKernelForDispatchKey(DispatchKey::CPU);

@@ -1,10 +1,11 @@
-// The ops that only CUDA has, with the shapes, layouts and demands of the real kernels. Where it can,
-// a backward op differentiates its forward op with libtorch's autograd.
+// The ops that only CUDA has, with the shapes, layouts and demands of the real kernels. Where it
+// can, a backward op differentiates its forward op with libtorch's autograd.
 #include "standin.hpp"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/native/RNN.h>
 #include <ATen/native/transformers/attention.h>
+#include <cfloat>
 #include <torch/csrc/autograd/autograd.h>
 
 using at::Tensor;
@@ -47,7 +48,8 @@ Tensor widened(const Tensor &x) {
     return x.defined() && x.element_size() < 4 ? x.to(at::kFloat) : x;
 }
 
-// Norms, convolutions and dropout ---------------------------------------------------------------
+// Norms, softmax, convolutions and dropout
+// ---------------------------------------------------------------
 
 Stack batch_norm(const Call &c) {
     const auto [y, mean, rstd] = at::native_batch_norm(
@@ -88,6 +90,21 @@ Stack rms_norm_backward(const Call &c) {
             wanted[1] && weight.defined()
                 ? (grad * x * rstd).sum_to_size(weight.sizes()).to(weight.dtype())
                 : Tensor()};
+}
+
+// On CUDA these take half precision and give single precision, and their backward ops the reverse.
+Stack softmax(const Call &c) {
+    const Tensor x = c["half_to_float"].toBool() ? widened(c.tensor("self")) : c.tensor("self");
+    const int64_t dim = c["dim"].toInt();
+    return {c.name() == "aten::_softmax" ? at::_softmax(x, dim, false)
+                                         : at::_log_softmax(x, dim, false)};
+}
+
+Stack softmax_backward(const Call &c) {
+    const Tensor grad = c.tensor("grad_output"), y = c.tensor("output");
+    const auto kernel = c.name() == "aten::_softmax_backward_data" ? at::_softmax_backward_data
+                                                                   : at::_log_softmax_backward_data;
+    return {kernel(grad, y, c["dim"].toInt(), y.scalar_type()).to(c["input_dtype"].toScalarType())};
 }
 
 Stack convolution(const Call &c) {
@@ -179,8 +196,9 @@ Tensors run_layers(const Call &c, const Tensors &given) {
     if (packed)
         stack.emplace_back(at::tensor(c.integers("batch_sizes")));
     stack.push_back(mode == LSTM ? c10::IValue(Tensors{given[1], given[2]}) : given[1]);
-    torch::jit::push(stack, Tensors(given.begin() + 3, given.end()), c["weight_stride0"].toInt() >= 4,
-                     c["num_layers"], c["dropout"], c["train"], c["bidirectional"]);
+    torch::jit::push(stack, Tensors(given.begin() + 3, given.end()),
+                     c["weight_stride0"].toInt() >= 4, c["num_layers"], c["dropout"], c["train"],
+                     c["bidirectional"]);
     if (!packed)
         stack.push_back(c["batch_first"]);
     c10::Dispatcher::singleton()
@@ -260,7 +278,8 @@ Tensor for_each_head(const Tensor &x, const Tensor &query) {
 // decides the dropout mask of the whole batch.
 Tensors attend(const Call &c, const Tensors &given, const Tensor &seed) {
     const Tensor &query = given[0], &bias = given[3];
-    TORCH_CHECK(query.dim() == 4 && query.stride(3) == 1, "the query must be [N, H, T, contiguous]");
+    TORCH_CHECK(query.dim() == 4 && query.stride(3) == 1,
+                "the query must be [N, H, T, contiguous]");
     const double scale = c["scale"].toOptional<double>().value_or(1 / std::sqrt(query.size(3)));
     Tensor scores = plus(widened(query).matmul(for_each_head(given[1], query).mT()) * scale, bias);
     if (c["is_causal"].toBool()) { // flash attention aligns the last query with the last key
@@ -294,8 +313,9 @@ Stack attention(const Call &c) {
     const Tensor &output = found[0], &total = found[1], offset = at::zeros({}, at::kLong);
     const int64_t queries = output.size(2), keys = c.tensor("key").size(2);
     if (is_kind(c, "flash"))
-        return {output, total,           Tensor(), Tensor(), queries,
-                keys,   seed.repeat({2}), offset,   output.new_empty({0})};
+        return {output,           total,   Tensor(),
+                Tensor(),         queries, keys,
+                seed.repeat({2}), offset,  output.new_empty({0})};
     const bool wanted = c["compute_log_sumexp"].toBool();
     if (is_kind(c, "cudnn"))
         return {output,   wanted ? total.unsqueeze(-1) : Tensor(),
@@ -303,7 +323,8 @@ Stack attention(const Call &c) {
                 queries,  keys,
                 seed,     offset,
                 Tensor()};
-    return {output, at::constant_pad_nd(total, {0, wanted ? -queries & 31 : -queries}), seed, offset};
+    return {output, at::constant_pad_nd(total, {0, wanted ? -queries & 31 : -queries}), seed,
+            offset};
 }
 
 Stack attention_backward(const Call &c) {
@@ -348,6 +369,10 @@ const std::unordered_map<std::string, standin::Kernel> &standin::own_kernels() {
         {"aten::cudnn_batch_norm_backward", batch_norm_backward},
         {"aten::_fused_rms_norm", rms_norm},
         {"aten::_fused_rms_norm_backward", rms_norm_backward},
+        {"aten::_softmax", softmax},
+        {"aten::_log_softmax", softmax},
+        {"aten::_softmax_backward_data", softmax_backward},
+        {"aten::_log_softmax_backward_data", softmax_backward},
         {"aten::cudnn_convolution", convolution},
         {"aten::cudnn_convolution_transpose", convolution},
         {"aten::cudnn_convolution_relu", convolution},
