@@ -3,6 +3,7 @@
 
 #include "aten/abilities.h"
 
+#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <torch/version.h>
 
@@ -48,6 +49,28 @@ inline bool copies_for_data(const c10::TensorImpl &source, const c10::VariableVe
     if (may_reshape || counter_is_temporary)
         return !may_reshape;
     return !LIBTORCH_BEFORE(15) && &counter != &source.version_counter();
+}
+
+// From 2.9 on, the first way to ask throws once the user has set the precision the new way.
+inline bool products_use_tf32() {
+#if LIBTORCH_BEFORE(9)
+    return at::globalContext().allowTF32CuBLAS();
+#elif LIBTORCH_BEFORE(10)
+    return at::globalContext().float32Precision("cuda", "matmul") == "tf32";
+#else
+    return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+           at::Float32Precision::TF32;
+#endif
+}
+
+inline bool convolutions_use_tf32() {
+#if LIBTORCH_BEFORE(9)
+    return at::globalContext().allowTF32CuDNN();
+#elif LIBTORCH_BEFORE(10)
+    return at::globalContext().allowTF32CuDNN("conv");
+#else
+    return at::globalContext().allowTF32CuDNN(at::Float32Op::CONV);
+#endif
 }
 
 using RangeWork = void (*)(int64_t begin, int64_t end, void *context);
