@@ -9,7 +9,7 @@
 #include "module.h"
 
 static PyMethodDef *apply_method;
-static PyCFunctionWithKeywords own_apply;
+static PyCFunction own_method;
 static PyObject *apply_hook, *print_hook, *print_namespace, *own_print;
 
 static PyGetSetDef *tracking;
@@ -18,11 +18,27 @@ static getter own_tracking;
 static size_t callbacks;                   /* on all threads; the GIL guards it */
 static _Thread_local size_t own_callbacks; /* on this one */
 
+/* In older versions of torch, it takes none. */
+static bool apply_takes_keywords(void) {
+    return apply_method->ml_flags & METH_KEYWORDS;
+}
+
+static PyObject *own_apply(PyObject *function_class, PyObject *args, PyObject *keywords) {
+    if (apply_takes_keywords())
+        return ((PyCFunctionWithKeywords)(void (*)(void))own_method)(function_class, args,
+                                                                     keywords);
+    return own_method(function_class, args);
+}
+
 static PyObject *diverted_apply(PyObject *function_class, PyObject *args, PyObject *keywords) {
     if (own_callbacks == 0)
         return own_apply(function_class, args, keywords);
     return PyObject_CallFunctionObjArgs(apply_hook, function_class, args,
                                         keywords ? keywords : Py_None, NULL);
+}
+
+static PyObject *diverted_positional_apply(PyObject *function_class, PyObject *args) {
+    return diverted_apply(function_class, args, NULL);
 }
 
 static PyObject *diverted_tracking(PyObject *tensor, void *closure) {
@@ -55,7 +71,8 @@ bool host_enter(void) {
         Py_XSETREF(own_print, Py_XNewRef(PyDict_GetItemString(print_namespace, "_str")));
         if (PyDict_SetItemString(print_namespace, "_str", print_hook) < 0)
             return false;
-        apply_method->ml_meth = (PyCFunction)(void (*)(void))diverted_apply;
+        apply_method->ml_meth = apply_takes_keywords() ? (PyCFunction)(void (*)(void))diverted_apply
+                                                       : diverted_positional_apply;
         tracking->get = diverted_tracking;
     }
     callbacks++;
@@ -68,7 +85,7 @@ void host_leave(void) {
     if (--callbacks > 0 || !apply_method)
         return;
     indexing_restore();
-    apply_method->ml_meth = (PyCFunction)(void (*)(void))own_apply;
+    apply_method->ml_meth = own_method;
     tracking->get = own_tracking;
     if (own_print)
         PyDict_SetItemString(print_namespace, "_str", own_print); /* the key is there already */
@@ -81,13 +98,13 @@ PyObject *host_set_hooks(PyObject *module, PyObject *args) {
                           &PyDict_Type, &namespace, &on_print, &PyGetSetDescr_Type, &requires_grad))
         return NULL;
     PyMethodDef *method = ((PyMethodDescrObject *)apply)->d_method;
-    if (callbacks > 0 || method->ml_flags != (METH_CLASS | METH_VARARGS | METH_KEYWORDS))
+    if (callbacks > 0 || (method->ml_flags & ~METH_KEYWORDS) != (METH_CLASS | METH_VARARGS))
         return PyErr_Format(PyExc_ImportError,
                             "Batchlift cannot serve this torch's autograd.Function.apply");
     apply_method = method;
     tracking = ((PyGetSetDescrObject *)requires_grad)->d_getset;
     own_tracking = tracking->get;
-    own_apply = (PyCFunctionWithKeywords)(void (*)(void))method->ml_meth;
+    own_method = method->ml_meth;
     Py_XSETREF(apply_hook, Py_NewRef(on_apply));
     Py_XSETREF(print_namespace, Py_NewRef(namespace));
     Py_XSETREF(print_hook, Py_NewRef(on_print));

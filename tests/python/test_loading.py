@@ -39,31 +39,33 @@ def run(*command, **variables):
 
 @pytest.fixture(scope="module")
 def other_libtorch(tmp_path_factory):
-    """As unlike the real one as can be: it has a version, and no other symbol."""
+    """Its libraries, as unlike the real ones as can be: they have a version, and no other symbol."""
     folder = tmp_path_factory.mktemp("libtorch")
-    source, library = folder / "version.cpp", folder / "libtorch_cpu.so"
+    source = folder / "version.cpp"
     source.write_text(OTHER_LIBTORCH)
-    done = run("c++", "-shared", "-fPIC", "-Wl,-soname,libtorch_cpu.so", source, "-o", library)
-    assert done.returncode == 0, done.stderr
-    return library
+    libraries = [folder / name for name in ("libtorch_cpu.so", "libtorch_cuda.so")]
+    for library in libraries:
+        done = run("c++", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", source, "-o", library)
+        assert done.returncode == 0, done.stderr
+    return [str(library) for library in libraries]
 
 
-def complaint(library):
-    return f"built for libtorch {OWN_VERSION}, but the process has loaded 2.1.4 ({library})"
+def complaint(libraries):
+    return f"built for libtorch {OWN_VERSION}, but the process has loaded 2.1.4 ({libraries[0]})"
 
 
 @pytest.mark.parametrize(
     "program", ["examples/newton", "coverage/batchlift-coverage", "self-check"]
 )
 def test_a_program_says_that_it_has_another_libtorch(program, other_libtorch):
-    done = run(BUILD / program, LD_PRELOAD=other_libtorch, LD_BIND_NOW="1")
+    done = run(BUILD / program, LD_PRELOAD=":".join(other_libtorch), LD_BIND_NOW="1")
     assert done.returncode > 0
     assert complaint(other_libtorch) in done.stderr
 
 
 def test_the_library_loads_after_another_libtorch_and_says_so(other_libtorch):
-    code = f"import ctypes; ctypes.CDLL('{other_libtorch}')\n{THROUGH_CTYPES}"
-    done = run(sys.executable, "-c", code)
+    code = f"import ctypes\nfor path in {other_libtorch}: ctypes.CDLL(path)"
+    done = run(sys.executable, "-c", code + THROUGH_CTYPES)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count(complaint(other_libtorch)) == 2
 

@@ -197,7 +197,7 @@ class _Rules:
     def _backward(self, ctx: _Context, cotangents: list[Any]) -> tuple[Any, ...]:
         cls = self.cls
         backward = cls.backward if cls.vjp is Function.vjp else cls.vjp
-        args = [cotangents] if cls.boxed_grads_call else cotangents
+        args = [cotangents] if getattr(cls, "boxed_grads_call", False) else cotangents
         if getattr(backward, "__code__", None) is not _ONCE_DIFFERENTIABLE:
             return _as_tuple(backward(ctx, *args))
         sources = _split((vars(ctx), cotangents))[1]
