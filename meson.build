@@ -83,8 +83,8 @@ cuda_option = get_option('cuda').require(
 cuda_link_args = []
 cuda_cpp_args = []
 if cuda_option.allowed()
-    cuda_link_args = ['-Wl,--push-state,--no-as-needed', torch_lib / 'libtorch_cuda.so', '-Wl,--pop-state']
-    cuda_link_args += torch_lib / 'libc10_cuda.so'
+    cuda_link_args = ['-Wl,--push-state,--no-as-needed', torch_lib / 'libtorch_cuda.so']
+    cuda_link_args += [torch_lib / 'libc10_cuda.so', '-Wl,--pop-state']
     located = run_command(find_program('packaging/locate_cuda.py'), torch_root, check: true)
     foreach folder : located.stdout().strip().splitlines()
         tried = ['-isystem' + folder, '-DBATCHLIFT_CUDA_GRAPHS']
