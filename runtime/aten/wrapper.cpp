@@ -65,12 +65,16 @@ public:
 
     c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion &counter,
                                                            bool may_reshape) const override {
-        return shallow_copy(compat::copies_for_data(*this, counter, false, may_reshape));
+        if (compat::copies_for_data(*this, counter, false, may_reshape))
+            return without_history();
+        return twin(may_reshape || !counter.enabled() ? version_counter_ : counter);
     }
 
     c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion &&counter,
                                                            bool may_reshape) const override {
-        return shallow_copy(compat::copies_for_data(*this, counter, true, may_reshape));
+        if (compat::copies_for_data(*this, counter, true, may_reshape))
+            return without_history();
+        return twin(version_counter_);
     }
 
     void shallow_copy_from(const c10::intrusive_ptr<TensorImpl> &) override {
@@ -83,17 +87,15 @@ public:
     }
 
 private:
-    c10::intrusive_ptr<TensorImpl> twin() const {
+    c10::intrusive_ptr<TensorImpl> twin(const c10::VariableVersion &counter) const {
         auto copy = c10::make_intrusive<Wrapper>(payload_, *this, false);
-        copy->version_counter_ = version_counter_;
+        copy->version_counter_ = counter;
         return copy;
     }
 
     // `.data` means no history at any level.
-    c10::intrusive_ptr<TensorImpl> shallow_copy(bool for_data) const {
-        if (for_data)
-            return at::Tensor(twin()).detach().getIntrusivePtr();
-        return twin();
+    c10::intrusive_ptr<TensorImpl> without_history() const {
+        return at::Tensor(twin(version_counter_)).detach().getIntrusivePtr();
     }
 
     void drop_payload() {

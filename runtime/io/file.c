@@ -6,6 +6,7 @@
 
 #include "core/tensor.h"
 
+#include <batchlift/ops.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -100,6 +101,8 @@ bl_value write_elements(FILE *stream, bl_value tensor) {
     if (!bytes)
         return OUT_OF_MEMORY;
     bl_scope scope = bl_enter();
+    if (is_floating(tensor) && width == 1) /* not every libtorch can copy each of these */
+        tensor = bl_view_dtype(tensor, BL_UINT8);
     bl_value result = bl_leave(scope, bl_read(tensor, bl_dtype_of(tensor), bytes, count));
     if (!bl_failed(result))
         fwrite(bytes, width, count, stream);

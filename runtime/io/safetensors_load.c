@@ -3,6 +3,7 @@
 #include "core/tensor.h"
 #include "io/safetensors.h"
 
+#include <batchlift/ops.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -200,7 +201,10 @@ static bl_value read_elements(const source *file, const entry *tensor, unsigned 
         for (size_t i = 0; i < size; i++)
             if (bytes[i] > 1)
                 return fail("tensor \"%s\" has a bool that is neither 0 nor 1", tensor->bytes.name);
-    return bl_tensor(tensor->dtype, dims_value(&tensor->shape), bytes);
+    bl_value shape = dims_value(&tensor->shape);
+    if (is_floating(tensor->dtype) && dtype_size(tensor->dtype) == 1) /* as in write_elements */
+        return bl_view_dtype(bl_tensor(BL_UINT8, shape, bytes), tensor->dtype);
+    return bl_tensor(tensor->dtype, shape, bytes);
 }
 
 static bl_value load_tensor(const source *file, const char *name) {

@@ -41,10 +41,10 @@ def run(*command, **variables):
 def other_libtorch(tmp_path_factory):
     """Its libraries, as unlike the real ones as can be: they have a version, and no other symbol."""
     folder = tmp_path_factory.mktemp("libtorch")
-    source = folder / "version.cpp"
-    source.write_text(OTHER_LIBTORCH)
+    source = folder / "source.cpp"
     libraries = [folder / name for name in ("libtorch_cpu.so", "libtorch_cuda.so")]
-    for library in libraries:
+    for library, code in zip(libraries, (OTHER_LIBTORCH, ""), strict=True):
+        source.write_text(code)
         done = run("c++", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", source, "-o", library)
         assert done.returncode == 0, done.stderr
     return [str(library) for library in libraries]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -34,9 +35,7 @@ def libtorch_that_claims(folder, major, minor, patch):
 def waits_for_the_self_check(build):
     """For the library and for the Python module."""
     targets = json.loads(run("meson", "introspect", "--targets", build).stdout)
-    files = [
-        t["filename"][0] for t in targets if t["name"].split(".")[0] in ("batchlift", "_native")
-    ]
+    files = [target["filename"][0] for target in targets if target["type"].startswith("shared")]
     inputs = [run("ninja", "-t", "inputs", os.path.relpath(f, build), cwd=build) for f in files]
     return ["self-check.txt" in found.stdout.split() for found in inputs]
 
@@ -73,7 +72,7 @@ def test_a_newer_libtorch_is_called_untried_and_must_pass_the_self_check(wheel, 
 def test_an_installed_torch_is_found_and_needs_no_self_check(tmp_path):
     done = run("meson", "setup", tmp_path, ROOT, "-Dauto_features=disabled")
     assert done.returncode == 0, done.stdout
-    assert f"libtorch: {OWN_VERSION} in " in done.stdout
+    assert re.search(f"libtorch *: {OWN_VERSION} in ", done.stdout)
     assert "untried" not in done.stdout
     assert waits_for_the_self_check(tmp_path) == [False]
 

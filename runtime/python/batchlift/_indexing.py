@@ -11,6 +11,18 @@ import torch
 _Split = tuple[list[torch.Tensor | None], tuple[Any, ...]]
 
 
+def _counts_a_mask_as_one_dim() -> bool:
+    """Older versions of torch apply the 1 of x[mask, 1] to dim 1, whatever the mask's rank."""
+    x, mask = (
+        torch.zeros(2, 2, 2, 3, device="cpu"),
+        torch.ones(2, 2, dtype=torch.bool, device="cpu"),
+    )
+    return x[mask, :, 1:].shape != (4, 2, 2)
+
+
+_MASK_IS_ONE_DIM = _counts_a_mask_as_one_dim()
+
+
 def _is_hidden_integer(item: Any) -> bool:
     return (
         isinstance(item, torch.Tensor)
@@ -38,6 +50,8 @@ def _split(tensor: torch.Tensor, index: Any) -> _Split | None:
             dim = sum(map(_dims_taken, before))
             if any(earlier is Ellipsis for earlier in before):
                 dim = tensor.ndim - 1 - sum(map(_dims_taken, after))
+            if _MASK_IS_ONE_DIM:
+                dim -= sum(max(_dims_taken(earlier) - 1, 0) for earlier in before)
             return [*[None] * dim, item.long()], before + after
     return None
 
