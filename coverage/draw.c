@@ -290,9 +290,13 @@ static bl_value draw_value(drawing *d, const json_t *value) {
 }
 
 /* libtorch reads these on the host, whatever the device. */
-static bool belongs_on_host(const char *name) {
-    return strcmp(name, "batch_sizes") == 0 || strcmp(name, "lengths") == 0 ||
-           strcmp(name, "tensor_indices_or_sections") == 0;
+static bool belongs_on_host(const drawing *d, const char *name) {
+    static const char *const names[] = {"batch_sizes", "high", "scalars",
+                                        "tensor_indices_or_sections"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (strcmp(name, names[i]) == 0)
+            return true;
+    return d->in_shared && strcmp(name, "lengths") == 0; /* those of packed sequences */
 }
 
 bl_value draw_named(drawing *d, const char *name) {
@@ -311,7 +315,7 @@ bl_value draw_named(drawing *d, const char *name) {
     d->in_constant =
         (was_constant && !argument) || has_name(json_object_get(d->spec, "constant"), name);
     bl_value value = draw_value(d, spec);
-    if (d->in_shared && is_tensor(value) && belongs_on_host(name))
+    if (is_tensor(value) && belongs_on_host(d, name))
         value = bl_to(value, "cpu", bl_dtype_of(value));
     d->in_shared = was_shared;
     d->in_constant = was_constant;

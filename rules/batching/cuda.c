@@ -51,7 +51,8 @@ static bl_value masked_scale(batch_call *c) {
     return bl_mul(bl_mul(arg(c, "self"), arg(c, "mask")), arg(c, "scale"));
 }
 
-/* libtorch asks before it sends ctc_loss to cuDNN. A batch takes its own kernel, which has rules.
+/* libtorch asks before it sends ctc_loss to a vendor's library. A batch takes libtorch's own
+ * kernel, which has rules.
  */
 static bl_value never(batch_call *c) {
     (void)c;
@@ -72,5 +73,7 @@ static const batching_entry table[] = {
     {"_masked_scale", DEFINED_AS(masked_scale)},
     {"_use_cudnn_ctc_loss", DEFINED_AS(never)},
     {"_use_cudnn_ctc_loss.Tensor", DEFINED_AS(never)},
+    {"_use_miopen_ctc_loss", DEFINED_AS(never)},
+    {"_use_miopen_ctc_loss.Tensor", DEFINED_AS(never)},
 };
 BATCHING_RULES(table);

@@ -129,6 +129,8 @@ def with_cpu_scalars(case):
 
 
 def op_cases(info, limit, device) -> Iterator[Case | None]:
+    if info.name.startswith("sparse."):  # no sample of these can be mapped
+        return
     for dtype in DTYPES:
         if dtype not in info.supported_dtypes("cpu") or dtype not in info.supported_dtypes(device):
             continue

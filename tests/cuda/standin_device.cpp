@@ -76,6 +76,10 @@ public:
         for (const auto &[outer, inner] : pairs_)
             if (outer.is_same(tensor))
                 return inner;
+        if (tensor._is_zerotensor())
+            return pairs_
+                .emplace_back(tensor, at::_efficientzerotensor(tensor.sizes(), tensor.dtype()))
+                .second;
         const Storage &storage = tensor.storage();
         storages_.emplace(shadow_of(storage).unsafeGetStorageImpl(), storage);
         return pairs_.emplace_back(tensor, twin_over(tensor, shadow_of(storage), DispatchKey::CPU))
@@ -154,6 +158,9 @@ void run_on_host(const c10::OperatorHandle &op, c10::Stack *stack) {
     torch::jit::drop(*stack, count);
     reads += reads_device(op, values);
     assertions += schema.name() == "aten::_assert_async";
+    const c10::impl::ForceDispatchKeyGuard plain(
+        c10::default_included_set,
+        c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
     Crossing crossing;
     for (size_t i = 0; i < count; i++) {
         const c10::Argument &argument = schema.arguments()[i];
@@ -167,15 +174,10 @@ void run_on_host(const c10::OperatorHandle &op, c10::Stack *stack) {
             return crossing.to_host(tensor);
         });
     }
-    {
-        const c10::impl::ForceDispatchKeyGuard plain(
-            c10::default_included_set,
-            c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-        if (const standin::Kernel own = own_kernel(op))
-            values = own(standin::Call(schema, values));
-        else
-            op.callBoxed(&values);
-    }
+    if (const standin::Kernel own = own_kernel(op))
+        values = own(standin::Call(schema, values));
+    else
+        op.callBoxed(&values);
     crossing.follow_changes();
     for (const IValue &result : values)
         stack->push_back(map_tensors(
@@ -236,6 +238,7 @@ struct CUDAHooks final : CUDAHooksInterface {
     int getNumGPUs() const { return 1; }
     DeviceIndex current_device() const { return 0; }
     bool compiledWithCuDNN() const { return true; }
+    std::string showConfig() const { return "  - A stand-in for CUDA\n"; }
     bool hasCuDNN() const { return true; }
     long versionCuDNN() const { return 91900; }
     long versionRuntimeCuDNN() const { return versionCuDNN(); }

@@ -384,6 +384,7 @@ const std::unordered_map<std::string, standin::Kernel> &standin::own_kernels() {
         {"aten::_fused_dropout", fused_dropout},
         {"aten::_masked_scale", masked_scale},
         {"aten::_use_cudnn_ctc_loss", [](const Call &) { return Stack{false}; }},
+        {"aten::_use_miopen_ctc_loss", [](const Call &) { return Stack{false}; }},
         {"aten::_thnn_fused_lstm_cell", lstm_cell},
         {"aten::_thnn_fused_lstm_cell_backward_impl", lstm_cell_backward},
         {"aten::_thnn_fused_gru_cell", gru_cell},
