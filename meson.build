@@ -83,8 +83,8 @@ cuda_option = get_option('cuda').require(
 cuda_link_args = []
 cuda_cpp_args = []
 if cuda_option.allowed()
-    cuda_link_args = ['-Wl,--push-state,--no-as-needed', torch_lib / 'libtorch_cuda.so', '-Wl,--pop-state']
-    cuda_link_args += torch_lib / 'libc10_cuda.so'
+    cuda_link_args = ['-Wl,--push-state,--no-as-needed', torch_lib / 'libtorch_cuda.so']
+    cuda_link_args += [torch_lib / 'libc10_cuda.so', '-Wl,--pop-state']
     located = run_command(find_program('packaging/locate_cuda.py'), torch_root, check: true)
     foreach folder : located.stdout().strip().splitlines()
         tried = ['-isystem' + folder, '-DBATCHLIFT_CUDA_GRAPHS']
@@ -100,7 +100,14 @@ torch_dep = declare_dependency(
     link_args: cuda_link_args,
 )
 
-jansson_dep = dependency('jansson')
+jansson_dep = dependency('jansson', required: false, allow_fallback: true)
+if not jansson_dep.found()
+    error(
+        'jansson\'s headers were not found. Install them and pkg-config:',
+        '`apt install libjansson-dev pkg-config`, `dnf install jansson-devel pkgconf`,',
+        'or `conda install -c conda-forge jansson pkg-config`.',
+    )
+endif
 system_deps = [dependency('threads'), cc.find_library('m')]
 
 # Where installed files look for the libraries that they were built against.
