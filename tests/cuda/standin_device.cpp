@@ -130,6 +130,16 @@ bool may_stay_on_host(const c10::OperatorHandle &op, const c10::Argument &argume
            (name == "indices" && argument.type()->kind() == c10::TypeKind::ListType);
 }
 
+// Whether they take a 0-dim one, which elementwise kernels read on the host.
+bool takes_host_scalars(const c10::OperatorHandle &op) {
+    const std::string &name = op.schema().name();
+    const auto is_part = [&](const char *part) { return name.find(part) != std::string::npos; };
+    return op.hasTag(at::Tag::pointwise) ||
+           std::ranges::any_of(std::array{"fill", "index_put", "_foreach", "_attention", "where",
+                                          "floor_divide", "_backward"},
+                               is_part);
+}
+
 // Whether the op's CUDA kernel would make the host wait for a value.
 bool reads_device(const c10::OperatorHandle &op, c10::ArrayRef<IValue> args) {
     const std::string &name = op.schema().name();
@@ -167,7 +177,8 @@ void run_on_host(const c10::OperatorHandle &op, c10::Stack *stack) {
         values[i] = values[i].isDevice() ? IValue(c10::Device(c10::kCPU)) : values[i];
         values[i] = map_tensors(values[i], [&](const at::Tensor &tensor) {
             const bool written = argument.alias_info() && argument.alias_info()->isWrite();
-            TORCH_CHECK(tensor.is_cuda() || (tensor.dim() == 0 && !written) ||
+            TORCH_CHECK(tensor.is_cuda() ||
+                            (tensor.dim() == 0 && !written && takes_host_scalars(op)) ||
                             may_stay_on_host(op, argument),
                         "Expected all tensors to be on the same device, but `", argument.name(),
                         "` of ", schema.name(), " is on the CPU");
