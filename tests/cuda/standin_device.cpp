@@ -76,6 +76,10 @@ public:
         for (const auto &[outer, inner] : pairs_)
             if (outer.is_same(tensor))
                 return inner;
+        if (tensor._is_zerotensor())
+            return pairs_
+                .emplace_back(tensor, at::_efficientzerotensor(tensor.sizes(), tensor.dtype()))
+                .second;
         const Storage &storage = tensor.storage();
         storages_.emplace(shadow_of(storage).unsafeGetStorageImpl(), storage);
         return pairs_.emplace_back(tensor, twin_over(tensor, shadow_of(storage), DispatchKey::CPU))
@@ -126,6 +130,16 @@ bool may_stay_on_host(const c10::OperatorHandle &op, const c10::Argument &argume
            (name == "indices" && argument.type()->kind() == c10::TypeKind::ListType);
 }
 
+// Whether they take a 0-dim one, which elementwise kernels read on the host.
+bool takes_host_scalars(const c10::OperatorHandle &op) {
+    const std::string &name = op.schema().name();
+    const auto is_part = [&](const char *part) { return name.find(part) != std::string::npos; };
+    return op.hasTag(at::Tag::pointwise) ||
+           std::ranges::any_of(std::array{"fill", "index_put", "_foreach", "_attention", "where",
+                                          "floor_divide", "_backward"},
+                               is_part);
+}
+
 // Whether the op's CUDA kernel would make the host wait for a value.
 bool reads_device(const c10::OperatorHandle &op, c10::ArrayRef<IValue> args) {
     const std::string &name = op.schema().name();
@@ -154,28 +168,27 @@ void run_on_host(const c10::OperatorHandle &op, c10::Stack *stack) {
     torch::jit::drop(*stack, count);
     reads += reads_device(op, values);
     assertions += schema.name() == "aten::_assert_async";
+    const c10::impl::ForceDispatchKeyGuard plain(
+        c10::default_included_set,
+        c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
     Crossing crossing;
     for (size_t i = 0; i < count; i++) {
         const c10::Argument &argument = schema.arguments()[i];
         values[i] = values[i].isDevice() ? IValue(c10::Device(c10::kCPU)) : values[i];
         values[i] = map_tensors(values[i], [&](const at::Tensor &tensor) {
             const bool written = argument.alias_info() && argument.alias_info()->isWrite();
-            TORCH_CHECK(tensor.is_cuda() || (tensor.dim() == 0 && !written) ||
+            TORCH_CHECK(tensor.is_cuda() ||
+                            (tensor.dim() == 0 && !written && takes_host_scalars(op)) ||
                             may_stay_on_host(op, argument),
                         "Expected all tensors to be on the same device, but `", argument.name(),
                         "` of ", schema.name(), " is on the CPU");
             return crossing.to_host(tensor);
         });
     }
-    {
-        const c10::impl::ForceDispatchKeyGuard plain(
-            c10::default_included_set,
-            c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-        if (const standin::Kernel own = own_kernel(op))
-            values = own(standin::Call(schema, values));
-        else
-            op.callBoxed(&values);
-    }
+    if (const standin::Kernel own = own_kernel(op))
+        values = own(standin::Call(schema, values));
+    else
+        op.callBoxed(&values);
     crossing.follow_changes();
     for (const IValue &result : values)
         stack->push_back(map_tensors(
@@ -236,6 +249,7 @@ struct CUDAHooks final : CUDAHooksInterface {
     int getNumGPUs() const { return 1; }
     DeviceIndex current_device() const { return 0; }
     bool compiledWithCuDNN() const { return true; }
+    std::string showConfig() const { return "  - A stand-in for CUDA\n"; }
     bool hasCuDNN() const { return true; }
     long versionCuDNN() const { return 91900; }
     long versionRuntimeCuDNN() const { return versionCuDNN(); }
