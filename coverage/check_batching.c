@@ -311,12 +311,19 @@ static void check_axis(const trial *t, const effect *loop, verdict *v) {
         check_different_draws(t, loop, where, v);
 }
 
+/* `parts` is a text, or a list of them of which any will do. */
+static bool mentions(const char *message, const json_t *parts) {
+    for (size_t i = 0; i < json_array_size(parts); i++)
+        if (mentions(message, json_array_get(parts, i)))
+            return true;
+    return json_string_length(parts) > 0 && strstr(message, json_string_value(parts));
+}
+
 /* The plain op failed: that is the sample's fault only if it was written for this very op. */
 static void add_plain_failure(const sample *s, const char *where, bl_value error, verdict *v) {
-    const char *declared = json_string_value(json_object_get(s->spec, "unavailable"));
     const char *message = bl_message(error);
     /* The samples are written for the CPU. Other devices lack kernels for some ops and dtypes. */
-    if (!device_is_cpu() || (declared && strstr(message, declared)))
+    if (!device_is_cpu() || mentions(message, json_object_get(s->spec, "unavailable")))
         verdict_add(v, OUTCOME_UNAVAILABLE, "", message);
     else if (strstr(message, "with arguments from the 'CPU' backend"))
         verdict_add(v, OUTCOME_UNAVAILABLE, "", "it needs an op that has no CPU kernel");

@@ -43,6 +43,10 @@ static bool is_text(const json_t *value) {
     return json_string_length(value) > 0;
 }
 
+static bool is_text_or_list(const json_t *value) {
+    return is_text(value) || is_name_list(value);
+}
+
 static bool is_comparison(const json_t *value) {
     const char *text = json_string_value(value);
     return text && (strcmp(text, "values") == 0 || strcmp(text, "shapes") == 0);
@@ -80,7 +84,7 @@ static const struct {
      "the position of a result after the first, or a list of those or of argument names",
      is_workspace},
     {"tolerance", "a number from 0 up to 1", is_tolerance},
-    {"unavailable", "a part of libtorch's error message", is_text},
+    {"unavailable", "a part of libtorch's error message, or a list of them", is_text_or_list},
     {"unshared_draws", "a part of the error under the same randomness", is_text},
     {"inference", "true or false", is_boolean},
     {"needs", "\"grouped attention\"", is_ability},
