@@ -39,7 +39,7 @@ def run(*command, **variables):
 
 @pytest.fixture(scope="module")
 def other_libtorch(tmp_path_factory):
-    """Its libraries, as unlike the real ones as can be: they have a version, and no other symbol."""
+    """Its libraries, as unlike the real ones as can be: they have no symbol but a version."""
     folder = tmp_path_factory.mktemp("libtorch")
     source = folder / "source.cpp"
     libraries = [folder / name for name in ("libtorch_cpu.so", "libtorch_cuda.so")]
