@@ -95,6 +95,29 @@ static bl_value next_after(op_call *c) {
                     plain_result(c, 0));
 }
 
+/* Some versions of libtorch raise 2 to an integer exponent in integers, where 2^-1 is 0. */
+static bool has_integer_exponent(const op_call *c) {
+    return !is_floating(arg(c, "other")) && !is_complex(arg(c, "other"));
+}
+
+static bl_value ldexp_tangent(op_call *c) {
+    return bl_ldexp(tangent(c, "self"), arg(c, "other"));
+}
+
+static bl_value ldexp_and_exponent(void *call) {
+    return BL_TUPLE(BL_TUPLE(forward(call)), arg(call, "other"));
+}
+
+static bl_value ldexp_pullback(bl_value exponent, bl_value args) {
+    bl_value cotangent = bl_at(bl_at(args, 0), 0);
+    return BL_TUPLE(is_none(cotangent) ? BL_NONE : bl_ldexp(cotangent, exponent));
+}
+
+static bl_value linear_ldexp(op_call *c) {
+    return in_forward_mode(c) ? derive_by_tangent(c)
+                              : with_pullback(c, 1, ldexp_and_exponent, ldexp_pullback);
+}
+
 static bl_value remainder_of_number(op_call *c) {
     return bl_remainder(bl_full_like(arg(c, "other"), arg(c, "self")), arg(c, "other"));
 }
@@ -127,6 +150,7 @@ static const derivative_entry table[] = {
     {"acosh_", AS_BASE(always)},
     {"asinh_", AS_BASE(always)},
     {"atanh_", AS_BASE(always)},
+    {"ldexp.Tensor", {has_integer_exponent, linear_ldexp, ldexp_tangent, NULL}},
     {"ldexp_", AS_BASE(always)},
     {"logical_not_", AS_BASE(always)},
     {"floor_divide", PIECEWISE_CONSTANT},
