@@ -1,6 +1,7 @@
 /* A CUDA graph has fixed addresses. So a replay copies the arguments into the tensors that it was
- * captured on, and its results out into new ones. What the function captured is read where it is.
- */
+ * captured on, and small results out into new ones. The nodes that make large results, such as the
+ * products that give a layer's per-example gradients, are left out and run after it, into new
+ * memory. What the function captured is read where it is. */
 #include "plan/cuda_graph.h"
 
 #include "aten/cuda.h"
@@ -24,11 +25,13 @@ typedef struct cuda_graph {
     pthread_mutex_t lock;
     bl_value recorded;
     int device;
+    bool *later;    /* for each node, whether it is left out */
+    bool *is_fresh; /* for each value, whether such a node makes its memory */
     uint64_t bytes; /* at least what a capture holds on to */
     int runs, captures_left;
     shim_cuda_graph *captured;
     uint64_t surroundings;
-    bl_value inputs, outputs; /* the trees that it was captured with */
+    bl_value inputs, progress; /* the tree that it reads, and what it gives (see graph_start) */
 } cuda_graph;
 
 static _Atomic uint64_t bytes_held;
@@ -37,9 +40,9 @@ static void drop_capture(cuda_graph *self) {
     bytes_held -= self->captured ? self->bytes : 0;
     shim_cuda_graph_free(self->captured);
     value_release(self->inputs);
-    value_release(self->outputs);
+    value_release(self->progress);
     self->captured = NULL;
-    self->inputs = self->outputs = BL_NONE;
+    self->inputs = self->progress = BL_NONE;
 }
 
 static void free_cuda_graph(void *payload) {
@@ -47,6 +50,7 @@ static void free_cuda_graph(void *payload) {
     drop_capture(self);
     value_release(self->recorded);
     pthread_mutex_destroy(&self->lock);
+    memory_free(self->later);
     memory_free(self);
 }
 
@@ -76,43 +80,77 @@ static const graph_value *owner_of(const graph *g, const graph_value *value) {
     return value;
 }
 
+/* Leaves out the nodes that make the large results, and all that take what those give. A draw stays
+ * in, since draws must keep their order. */
+static bool choose_later_nodes(cuda_graph *self, const graph *g, bl_value outputs) {
+    bool *left_out = scratch(g->value_count, sizeof *left_out);
+    for (size_t i = 0; left_out && i < item_count(outputs); i++) {
+        const graph_value *value = graph_value_of(g, items_of(outputs)[i]);
+        if (value && bytes_of(value->ref) > BYTES_PER_LAUNCH && owner_of(g, value)->node)
+            left_out[owner_of(g, value)->id] = !owner_of(g, value)->node->draws;
+    }
+    for (size_t i = 0; left_out && i < g->node_count; i++) {
+        const graph_node *node = g->nodes[i];
+        bool later = false;
+        for (tensor_walk walk = walk_tensors(node->op, node->args); next_tensor(&walk);)
+            later |= left_out[graph_value_of(g, walk.tensor)->id];
+        for (size_t r = 0; r < item_count(node->results); r++) {
+            const graph_value *result = graph_value_of(g, items_of(node->results)[r]);
+            later |= result && left_out[result->id];
+        }
+        for (size_t r = 0; later && r < item_count(node->results); r++) {
+            const graph_value *result = graph_value_of(g, items_of(node->results)[r]);
+            if (result)
+                left_out[result->id] = true;
+        }
+        if (later && node->draws)
+            return false;
+        self->later[i] = later;
+    }
+    for (size_t i = 0; left_out && i < g->value_count; i++)
+        self->is_fresh[i] = left_out[owner_of(g, g->values[i])->id];
+    return left_out != NULL;
+}
+
 /* Copies of results that share memory, with one another or with the caller's tensors, would not. */
-static bool can_copy_outputs(const graph *g, int device, uint64_t *bytes) {
-    bl_value leaves = bl_tree_leaves(g->outputs);
+static bool can_copy_outputs(const cuda_graph *self, const graph *g, bl_value outputs,
+                             uint64_t *bytes) {
     bool *taken = scratch(g->value_count, sizeof *taken);
-    for (size_t i = 0; taken && i < item_count(leaves); i++) {
-        const graph_value *value = graph_value_of(g, items_of(leaves)[i]);
-        if (!value)
+    for (size_t i = 0; taken && i < item_count(outputs); i++) {
+        const graph_value *value = graph_value_of(g, items_of(outputs)[i]);
+        if (!value || self->is_fresh[value->id])
             continue;
         const graph_value *owner = owner_of(g, value);
-        if (!is_on(value->ref, device) || !owner->node || taken[owner->id])
+        if (!is_on(value->ref, self->device) || !owner->node || taken[owner->id])
             return false;
         taken[owner->id] = true;
         *bytes += bytes_of(value->ref);
     }
-    return taken && *bytes > 0;
+    return taken != NULL;
 }
 
-/* What a capture would hold at most, or 0 if there should be none. */
-static uint64_t bytes_to_capture(const graph *g, int device) {
-    uint64_t copied = 0, held = 0, launches = 0;
-    if (g->write_count || g->uses_offsets || !can_copy_outputs(g, device, &copied))
-        return 0;
+/* Sets `bytes` too. */
+static bool is_worth_capturing(cuda_graph *self, const graph *g) {
+    bl_value outputs = bl_tree_leaves(g->outputs);
+    uint64_t copied = 0, launches = 0;
+    if (g->write_count || g->uses_offsets || bl_failed(outputs) ||
+        !choose_later_nodes(self, g, outputs) || !can_copy_outputs(self, g, outputs, &copied))
+        return false;
     for (size_t i = 0; i < g->node_count; i++) {
-        if (!can_capture_node(g->nodes[i], device))
-            return 0;
-        launches += !g->nodes[i]->is_view;
+        if (!can_capture_node(g->nodes[i], self->device))
+            return false;
+        launches += !g->nodes[i]->is_view && !self->later[i];
     }
     for (size_t i = 0; i < g->value_count; i++) {
         const graph_value *value = g->values[i];
-        bool varies = value->origin == FROM_INPUT || value->origin == FROM_CAPTURE;
-        if (varies && !is_on(value->ref, device))
-            return 0;
-        copied += value->origin == FROM_INPUT ? bytes_of(value->ref) : 0;
-        if (value->node ? value->uses && !value->node->is_view : value->origin == FROM_INPUT)
-            held += bytes_of(value->ref);
+        bool is_input = value->origin == FROM_INPUT;
+        if ((is_input || value->origin == FROM_CAPTURE) && !is_on(value->ref, self->device))
+            return false;
+        copied += is_input ? bytes_of(value->ref) : 0;
+        if (is_input || (value->node && !value->node->is_view && !self->is_fresh[i]))
+            self->bytes += bytes_of(value->ref);
     }
-    return copied < launches * BYTES_PER_LAUNCH ? held : 0;
+    return copied < launches * BYTES_PER_LAUNCH;
 }
 
 bl_value cuda_graph_new(bl_value recorded) {
@@ -120,8 +158,7 @@ bl_value cuda_graph_new(bl_value recorded) {
     shim_meta first = {0};
     for (size_t i = 0; i < g->value_count && first.device_type != SHIM_CUDA; i++)
         first = meta_of(g->values[i]->ref);
-    uint64_t bytes = first.device_type == SHIM_CUDA ? bytes_to_capture(g, first.device_index) : 0;
-    if (bytes == 0)
+    if (first.device_type != SHIM_CUDA)
         return BL_NONE;
     cuda_graph *self = memory_new(1, sizeof *self);
     if (!self)
@@ -129,9 +166,14 @@ bl_value cuda_graph_new(bl_value recorded) {
     pthread_mutex_init(&self->lock, NULL);
     self->recorded = value_retain(recorded);
     self->device = first.device_index;
-    self->bytes = bytes;
     self->captures_left = MOST_CAPTURES;
-    return object_new(self, free_cuda_graph);
+    bl_value object = object_new(self, free_cuda_graph);
+    TRY(object);
+    self->later = memory_new(g->node_count + g->value_count, sizeof *self->later);
+    if (!self->later)
+        return OUT_OF_MEMORY;
+    self->is_fresh = self->later + g->node_count;
+    return is_worth_capturing(self, g) ? object : BL_NONE;
 }
 
 /* Capturing and replaying ---------------------------------------------------------------------- */
@@ -154,7 +196,7 @@ static bl_value blank_like(bl_value leaf, void *unused) {
     return is_tensor(leaf) ? bl_empty_like(leaf) : leaf;
 }
 
-/* Copies between trees of one structure, with one launch for many tensors of a dtype. */
+/* Fills the tensors of one tree from another, with one launch for many tensors of a dtype. */
 static bl_value copy_tree(bl_value to, bl_value from) {
     TRY(to = bl_tree_leaves(to));
     TRY(from = bl_tree_leaves(from));
@@ -193,7 +235,7 @@ static bool warm_up(void *context) {
     bl_value mark = BL_NONE;
     for (size_t i = 0; i < g->node_count && is_none(mark); i++)
         mark = g->nodes[i]->draws ? random_mark(g->nodes[i]->op, g->nodes[i]->args) : BL_NONE;
-    bl_value outcome = bl_failed(mark) ? mark : graph_run(g, self->inputs);
+    bl_value outcome = bl_failed(mark) ? mark : graph_start(g, self->inputs, self->later);
     outcome = BL_TUPLE(outcome, is_none(mark) ? mark : random_rewind(mark));
     bool ran = !bl_failed(bl_leave(scope, outcome));
     bl_leave(outer, BL_NONE);
@@ -203,9 +245,9 @@ static bool warm_up(void *context) {
 static bool launch_kernels(void *context) {
     cuda_graph *self = ((call *)context)->self;
     bl_scope outer = bl_enter();
-    self->outputs = value_retain(graph_run(graph_of(self->recorded), self->inputs));
+    self->progress = value_retain(graph_start(graph_of(self->recorded), self->inputs, self->later));
     bl_leave(outer, BL_NONE);
-    return !bl_failed(self->outputs);
+    return !bl_failed(self->progress);
 }
 
 /* Leaves `captured` NULL if that fails, as it does when a kernel waits for the device. */
@@ -231,11 +273,30 @@ static bool copy_in(void *context) {
     return !bl_failed(c->result = copy_tree(c->self->inputs, c->args));
 }
 
+static bl_value take_results(const cuda_graph *self) {
+    const graph *g = graph_of(self->recorded);
+    bl_value refs = bl_tree_leaves(g->outputs);
+    bl_value results = bl_tree_leaves(graph_finish(g, self->progress, self->later));
+    TRY(refs);
+    TRY(results);
+    size_t count = item_count(refs);
+    bl_value *copies = scratch(2 * count + 1, sizeof *copies);
+    if (!copies)
+        return OUT_OF_MEMORY;
+    bl_value *given = copies + count;
+    for (size_t i = 0; i < count; i++) {
+        const graph_value *value = graph_value_of(g, items_of(refs)[i]);
+        bool copied = value && !self->is_fresh[value->id];
+        copies[i] = copied ? bl_empty_like(items_of(results)[i]) : BL_NONE;
+        given[i] = copied ? copies[i] : items_of(results)[i];
+    }
+    TRY(copy_tree(bl_tuple(count, copies), results));
+    return tree_unflatten(g->outputs, bl_tuple(count, given));
+}
+
 static bool copy_out(void *context) {
     call *c = context;
-    bl_value fresh = tree_map(c->self->outputs, blank_like, NULL);
-    bl_value copied = copy_tree(fresh, c->self->outputs);
-    return !bl_failed(c->result = bl_failed(copied) ? copied : fresh);
+    return !bl_failed(c->result = take_results(c->self));
 }
 
 /* With the lock held. False if there is no captured graph to replay. */

@@ -34,6 +34,19 @@ def test_results_are_right_and_stay_the_callers():
     assert_close(results, [gradients(*args) for args in calls])
 
 
+def test_large_results_are_made_after_the_graph():
+    def f(w, xs):
+        large = gradients(w, xs)
+        return large, large[0], large.sum(), xs.exp()
+
+    compiled = warmed(f, drawn(256, 256), drawn(32, 256))
+    calls = [(drawn(256, 256), drawn(32, 256)) for _ in range(3)]
+    results = [compiled(*args) for args in calls]
+    assert compiled.plan(*calls[0]).startswith(CAPTURED)
+    assert_close(results, [f(*args) for args in calls])
+    assert results[0][0].data_ptr() == results[0][1].data_ptr()
+
+
 def test_arguments_and_results_of_several_dtypes_and_layouts():
     def f(tree, mask):
         return {"a": tree["x"].t() * 2, "b": (tree["n"] + 1, None, 3), "c": ~mask}
