@@ -19,32 +19,31 @@ static bl_value ranks_in_mask(bl_value mask, int64_t otherwise) {
     return bl_masked_fill(bl_sub(bl_cumsum(mask, 0), 1), bl_logical_not(mask), otherwise);
 }
 
-static bl_value require_room(bl_value mask, int64_t room) {
-    return require_all(bl_le(bl_sum(mask), room),
-                       "the mask selects more elements than the source has");
+/* For each element of a flat mask, its place in a source of `room` elements that has a spare one in
+ * front, which all those that are not set share. */
+static bl_value places_in_source(bl_value mask, int64_t room) {
+    if (!leaves_check_to_kernel(mask))
+        TRY(require_all(bl_le(bl_sum(mask), room),
+                        "the mask selects more elements than the source has"));
+    return bl_mul(bl_cumsum(mask, 0), mask);
 }
 
 static bl_value masked_scatter(batch_call *c) {
     bl_value both = bl_broadcast_tensors(BL_TUPLE(arg(c, "self"), arg(c, "mask")));
-    bl_value self = bl_at(both, 0), mask = bl_flatten(bl_at(both, 1));
-    bl_value source = bl_flatten(arg(c, "source"));
-    int64_t room = bl_numel(source);
-    TRY(require_room(mask, room));
-    source = bl_constant_pad_nd(source, BL_TUPLE(0, 1));
-    bl_value spread = bl_gather(source, 0, ranks_in_mask(mask, room));
+    bl_value self = bl_at(both, 0), source = bl_flatten(arg(c, "source"));
+    bl_value places = places_in_source(bl_flatten(bl_at(both, 1)), bl_numel(source));
+    bl_value spread = bl_gather(bl_constant_pad_nd(source, BL_TUPLE(1, 0)), 0, places);
     return bl_where(bl_at(both, 1), bl_reshape(spread, bl_shape(self)), self);
 }
 
 static bl_value masked_scatter_backward(batch_call *c) {
     bl_value both = bl_broadcast_tensors(BL_TUPLE(arg(c, "grad_output"), arg(c, "mask")));
-    bl_value grad = bl_flatten(bl_at(both, 0)), mask = bl_flatten(bl_at(both, 1));
+    bl_value grad = bl_flatten(bl_at(both, 0));
     dims sizes = dims_of(arg(c, "sizes"));
     int64_t room = dims_product(&sizes, 0, sizes.count);
-    TRY(require_room(mask, room));
-    bl_value packed =
-        bl_new_zeros(grad, BL_TUPLE(room + 1)); /* the last takes what is not selected */
-    packed = bl_scatter_add(packed, 0, ranks_in_mask(mask, room), grad);
-    return bl_reshape(bl_slice(packed, 0, 0, room), arg(c, "sizes"));
+    bl_value places = places_in_source(bl_flatten(bl_at(both, 1)), room);
+    bl_value packed = bl_scatter_add(bl_new_zeros(grad, BL_TUPLE(room + 1)), 0, places, grad);
+    return bl_reshape(bl_slice(packed, 0, 1), arg(c, "sizes"));
 }
 
 static bl_value masked_select(batch_call *c) {

@@ -130,6 +130,16 @@ typedef struct trial {
     bool copying;  /* whether the op may write to the argument at hand */
 } trial;
 
+/* For an empty batch. It has the example's strides, which some kernels check. */
+static bl_value made_up_example(const trial *t, bl_value like) {
+    dims sizes = sizes_of(like), strides = strides_of(like);
+    int64_t span = 1;
+    for (int i = 0; i < sizes.count && bl_numel(like) > 0; i++)
+        span += (sizes.at[i] - 1) * strides.at[i];
+    bl_value memory = bl_full(span, t->filler, bl_dtype_of(like), BL_NONE, bl_device_of(like));
+    return bl_as_strided(memory, dims_value(&sizes), dims_value(&strides));
+}
+
 static bl_value first_example(bl_value leaf, void *context) {
     trial *t = context;
     if (!is_tensor(leaf))
@@ -138,8 +148,8 @@ static bl_value first_example(bl_value leaf, void *context) {
     for (int64_t batches = bl_rank(plain) - bl_rank(leaf); batches > 0; batches--) {
         if (bl_size(plain, 0) == 0) {
             t->stood_in = true;
-            return bl_full(bl_shape(leaf), t->filler, bl_dtype_of(leaf), BL_NONE,
-                           bl_device_of(leaf));
+            TRY(plain = made_up_example(t, leaf));
+            break;
         }
         TRY(plain = bl_select_int(plain, 0, 0));
     }

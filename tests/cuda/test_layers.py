@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 BATCH = 3
 TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3, torch.float16: 3e-2}
 SHARED_PARAMS = (None, 0)
+NOT_PACKED = [name for name in LAYERS if "packed" not in name]
 pytestmark = pytest.mark.filterwarnings(
     "ignore:(RNN module weights|LSTM with projections|PyTorch was compiled without cuDNN)",
     "error:.*(vmap|clipped_grad)",  # a loop, or a loss that is not replayed
@@ -92,6 +93,14 @@ def test_without_the_hosts_autograd(trial):
     with torch.no_grad():
         found = vmap(grad(trial.loss), SHARED_PARAMS)(*trial.moved((trial.params, trial.xs)))
     trial.expect(found, stacked([trial.plain_gradient(trial.params, x)[0] for x in trial.xs]))
+
+
+# Which rows a packed batch has at each step is read on the host, and an empty batch has no values.
+@pytest.mark.parametrize("trial", NOT_PACKED, indirect=True)
+def test_an_empty_batch(trial):
+    params, xs = trial.moved((trial.params, trial.xs[:0]))
+    found = vmap(grad(trial.loss), SHARED_PARAMS)(params, xs)
+    assert tree_map(lambda g: g.shape, found) == tree_map(lambda p: (0, *p.shape), params)
 
 
 def test_an_ensemble(trial):
@@ -177,7 +186,7 @@ def test_clipping_never_waits_for_the_device(trial):
 
 
 # Packing has no translation on any device.
-@pytest.mark.parametrize("trial", [name for name in LAYERS if "packed" not in name], indirect=True)
+@pytest.mark.parametrize("trial", NOT_PACKED, indirect=True)
 def test_export(trial, tmp_path):
     if trial.dtype == torch.float64:  # ONNX Runtime lacks kernels for it
         trial.dtype = torch.float32

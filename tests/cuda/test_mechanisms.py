@@ -125,6 +125,17 @@ def test_lookups_are_replayed_without_waiting(clipped):
     assert_close(found[0] if clipped else found.sum(0), eager(*args).sum(0))
 
 
+def test_masked_scatter_is_replayed_without_waiting():
+    eager = vmap(grad(lambda source, x: x.masked_scatter(x > 0, source).square().sum()))
+    compiled = batchlift.compile(eager)
+    for _ in range(3):
+        compiled(torch.randn(4, 6).cuda(), torch.randn(4, 6).cuda())
+    args = torch.randn(4, 6).cuda(), torch.randn(4, 6).cuda()
+    with gpu.no_device_assertion(), gpu.no_waiting():
+        found = compiled(*args)
+    assert_close(found, eager(*args))
+
+
 def test_clipping_leaves_out_an_example_that_is_not_finite():
     xs = cuda([[3.0, 4.0], [torch.inf, 1.0], [0.0, 0.5]])
     clipped = batchlift.clipped_grad(torch.dot, 1.0)
