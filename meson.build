@@ -184,7 +184,7 @@ batchlift_dep = declare_dependency(
 batchlift_cpp_dep = declare_dependency(compile_args: torch_cpp_args, dependencies: [batchlift_dep, torch_dep])
 
 subdir('packaging')
-subdir('runtime/mpi')
+subdir('runtime/collectives/mpi')
 
 # A subproject builds the tool and the Python module only when asked to.
 tool_option = get_option('tool').disable_auto_if(meson.is_subproject())

@@ -1,10 +1,10 @@
 /* batchlift-coverage: runs the trackers' checks and writes their reports. */
-#include "device.h"
-#include "diff.h"
-#include "files.h"
-#include "options.h"
-#include "samples.h"
-#include "selection.h"
+#include "coverage/command/device.h"
+#include "coverage/command/files.h"
+#include "coverage/command/options.h"
+#include "coverage/command/selection.h"
+#include "coverage/report/diff.h"
+#include "coverage/trackers/samples.h"
 
 #include "io/file.h"
 

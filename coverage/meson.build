@@ -7,45 +7,49 @@ foreach part : get_option('bindir').split('/')
     up_to_prefix = up_to_prefix / '..'
 endforeach
 
+coverage_sources = files(
+    'command/device.c',
+    'command/files.c',
+    'command/jobs.c',
+    'command/op_list.c',
+    'command/options.c',
+    'command/selection.c',
+    'report/diff.c',
+    'report/format_data.c',
+    'report/format_html.c',
+    'report/format_text.c',
+    'report/format_xlsx.c',
+    'report/report.c',
+    'report/sheet_list.c',
+    'report/sheet_summary.c',
+    'report/worksheet.c',
+    'trackers/batching/categories.c',
+    'trackers/batching/check.c',
+    'trackers/batching/check_derivatives.c',
+    'trackers/batching/tracker.c',
+    'trackers/checks.c',
+    'trackers/compare.c',
+    'trackers/derivatives/check.c',
+    'trackers/derivatives/hlo_ops.c',
+    'trackers/derivatives/tracker.c',
+    'trackers/draw.c',
+    'trackers/export/check.c',
+    'trackers/export/tracker.c',
+    'trackers/forms.c',
+    'trackers/samples.c',
+    'trackers/trackers.c',
+)
+
 coverage_lib = static_library(
     'trackers',
-    'categories.c',
-    'check_batching.c',
-    'check_derivatives.c',
-    'check_hlo.c',
-    'check_export.c',
-    'checks.c',
-    'compare.c',
-    'device.c',
-    'diff.c',
-    'draw.c',
-    'files.c',
-    'format_data.c',
-    'format_html.c',
-    'format_text.c',
-    'format_xlsx.c',
-    'forms.c',
-    'hlo_ops.c',
-    'jobs.c',
-    'op_list.c',
-    'options.c',
-    'report.c',
-    'samples.c',
-    'selection.c',
-    'sheet_list.c',
-    'sheet_summary.c',
-    'tracker_batching.c',
-    'tracker_derivatives.c',
-    'tracker_export.c',
-    'trackers.c',
-    'worksheet.c',
+    coverage_sources,
     ops_header,
     c_args: [
         '-DBUILD_TREE_DATA="data"',
         '-DINSTALLED_DATA="@0@"'.format(up_to_prefix / coverage_data),
         f'-DLIBTORCH_VERSION="@torch_version@"',
     ],
-    include_directories: [public_include, inner_include],
+    include_directories: [public_include, inner_include, include_directories('..')],
     dependencies: [jansson_dep, libzip_dep],
 )
 
@@ -65,5 +69,4 @@ coverage_tool = executable(
     install_rpath: dependency_rpath,
 )
 install_subdir('samples', install_dir: coverage_data)
-install_data('page.html', install_dir: coverage_data)
-install_data('export_reference.json', install_dir: coverage_data)
+install_data('report/page.html', 'trackers/export/reference.json', install_dir: coverage_data, preserve_path: true)

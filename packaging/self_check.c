@@ -1,6 +1,6 @@
 /* A short check of what a new libtorch can break without any error. A build against a version that
  * is not in torch-versions.txt stops unless it passes. */
-#include "core/value.h"
+#include "value/value.h"
 
 #include <batchlift/batchlift.h>
 #include <math.h>

@@ -1,9 +1,9 @@
 /* Composites whose kernels go wrong, or choose badly, when their tensors are wrappers. */
 #include "batching/recurrence.h"
 
-#include "core/batch_level.h"
-#include "core/probe.h"
-#include "transforms/derivative.h"
+#include "autodiff/derivative.h"
+#include "dispatch/probe.h"
+#include "vmap/batch_level.h"
 
 #include <batchlift/ops.h>
 #include <math.h>

@@ -1,47 +1,47 @@
 test_sources = files(
-    'rules_loss.c',
-    'rules_optimizer.c',
-    'rules_pointwise.c',
-    'rules_reduction.c',
-    'main.c',
-    'support.c',
-    'coverage_batching.c',
-    'coverage_derivatives.c',
-    'coverage_reports.c',
-    'coverage_samples.c',
-    'coverage_support.c',
-    'argument_names.c',
-    'benchmark.c',
-    'clipping.c',
-    'collectives.c',
-    'compile.c',
-    'compile_kernels.c',
-    'compile_samples.c',
-    'compose.c',
-    'control.c',
-    'custom.c',
-    'dispatch.c',
-    'derivative_rules.c',
-    'elementwise.c',
-    'export.c',
-    'fuzz.c',
-    'fuzz_api.c',
-    'fuzz_parsers.c',
-    'grad.c',
-    'memory.c',
-    'graph.c',
-    'rules_linalg.c',
-    'rules_sequences.c',
-    'safetensors.c',
-    'rules_nn.c',
-    'rules_indexing.c',
-    'rules_random.c',
-    'rules_shapes.c',
-    'values.c',
-    'vmap.c',
-    'programs.c',
-    'threads.c',
-    'writes.c',
+    'coverage/batching.c',
+    'coverage/derivatives.c',
+    'coverage/reports.c',
+    'coverage/samples.c',
+    'coverage/support.c',
+    'fuzz/api.c',
+    'fuzz/fuzz.c',
+    'fuzz/parsers.c',
+    'rules/argument_names.c',
+    'rules/derivatives.c',
+    'rules/extras.c',
+    'rules/indexing.c',
+    'rules/linalg.c',
+    'rules/loss.c',
+    'rules/nn.c',
+    'rules/optimizer.c',
+    'rules/pointwise.c',
+    'rules/random.c',
+    'rules/reduction.c',
+    'rules/sequences.c',
+    'rules/shapes.c',
+    'runtime/benchmark.c',
+    'runtime/clipping.c',
+    'runtime/collectives.c',
+    'runtime/compile.c',
+    'runtime/compile_kernels.c',
+    'runtime/compile_samples.c',
+    'runtime/compose.c',
+    'runtime/control.c',
+    'runtime/custom.c',
+    'runtime/dispatch.c',
+    'runtime/export.c',
+    'runtime/grad.c',
+    'runtime/graph.c',
+    'runtime/memory.c',
+    'runtime/safetensors.c',
+    'runtime/threads.c',
+    'runtime/values.c',
+    'runtime/vmap.c',
+    'runtime/writes.c',
+    'support/main.c',
+    'support/programs.c',
+    'support/support.c',
 )
 
 c_tests = executable(
@@ -54,7 +54,7 @@ c_tests = executable(
 fs = import('fs')
 foreach source : test_sources
     if fs.read(source).contains('\nTEST')
-        suite = fs.stem(source)
+        suite = fs.name(fs.parent(source)) / fs.stem(source)
         settings = {'CK_RUN_SUITE': suite, 'CK_FORK': 'no', 'OMP_WAIT_POLICY': 'passive'}
         test(suite, c_tests, env: settings, timeout: 600, verbose: true)
     endif
@@ -62,8 +62,8 @@ endforeach
 
 kernels_alone = executable(
     'kernels-alone',
-    'kernels_alone.c',
-    '../runtime/plan/kernels/choose.c',
+    'runtime/kernels_alone.c',
+    '../runtime/compile/kernels/choose.c',
     objects: kernel_objects,
     include_directories: inner_include,
     dependencies: system_deps,
@@ -90,12 +90,12 @@ test('dp_sgd', dp_sgd, args: digits_file, timeout: 300)
 
 if mpi_dep.found()
     ranks = find_program('../scripts/ranks')
-    two_ranks = executable('two-ranks', 'two_ranks.c', dependencies: [batchlift_mpi_dep, digits_dep])
+    two_ranks = executable('two-ranks', 'runtime/two_ranks.c', dependencies: [batchlift_mpi_dep, digits_dep])
     test('two ranks', ranks, args: ['2', two_ranks, digits_file], timeout: 330)
     two_ranks_in_pieces = executable(
         'two-ranks-in-pieces',
-        'two_ranks.c',
-        '../runtime/mpi/transport.c',
+        'runtime/two_ranks.c',
+        '../runtime/collectives/mpi/transport.c',
         c_args: '-DPIECE_BYTES=500',
         dependencies: [batchlift_dep, mpi_dep, digits_dep],
     )
@@ -104,7 +104,7 @@ if mpi_dep.found()
 endif
 
 # Driven by pytest.
-executable('copy-safetensors', 'copy_safetensors.c', dependencies: batchlift_internal_dep)
-executable('export-workloads', 'export_workloads.c', dependencies: [batchlift_internal_dep, workloads_dep])
+executable('copy-safetensors', 'python/copy_safetensors.c', dependencies: batchlift_internal_dep)
+executable('export-workloads', 'python/export_workloads.c', dependencies: [batchlift_internal_dep, workloads_dep])
 
 subdir('cuda')

@@ -1,8 +1,8 @@
 /* Fused attention. Its kernels take [N, heads, length, features], and N takes the batch. */
 #include "kinds.h"
 
-#include "core/batch_level.h"
-#include "core/probe.h"
+#include "dispatch/probe.h"
+#include "vmap/batch_level.h"
 
 #include <math.h>
 #include <string.h>

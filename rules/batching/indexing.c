@@ -1,7 +1,7 @@
 /* Indexing with lists of index tensors and masks, as in x[i, :, mask]. */
 #include "indices.h"
 
-#include "core/batch_level.h"
+#include "vmap/batch_level.h"
 
 /* The op's indices for [B, ...], with masks turned into integers. */
 typedef struct index_list {

@@ -1,6 +1,6 @@
 #include "indices.h"
 
-#include "core/level.h"
+#include "dispatch/level.h"
 
 bool leaves_check_to_kernel(bl_value index) {
     return meta_of(index).device_type != SHIM_CPU && is_being_recorded();

@@ -2,7 +2,7 @@
 #ifndef RULES_BATCHING_KINDS_H
 #define RULES_BATCHING_KINDS_H
 
-#include "core/batching.h"
+#include "vmap/batching.h"
 
 #include <batchlift/ops.h>
 

@@ -1,7 +1,7 @@
 /* Decompositions, solvers and functions of matrices. libtorch's take stacks of matrices already. */
 #include "kinds.h"
 
-#include "core/batch_level.h"
+#include "vmap/batch_level.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* Layer, RMS, group, batch and weight normalization. */
 #include "kinds.h"
 
-#include "core/level.h"
+#include "dispatch/level.h"
 
 /* Layer norm ----------------------------------------------------------------------------------- */
 

@@ -1,7 +1,7 @@
 /* Assertions, and ops that answer with a bool for the host. */
 #include "kinds.h"
 
-#include "core/level.h"
+#include "dispatch/level.h"
 
 /* The one answer that all examples give, from `flags`: [B] bools. */
 static bl_value agreed(const batch_call *c, bl_value flags) {

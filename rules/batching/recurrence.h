@@ -2,7 +2,7 @@
 #ifndef RULES_BATCHING_RECURRENCE_H
 #define RULES_BATCHING_RECURRENCE_H
 
-#include "core/batching.h"
+#include "vmap/batching.h"
 
 /* As cuDNN numbers them. */
 typedef enum cell_kind { CELL_RELU, CELL_TANH, CELL_LSTM, CELL_GRU } cell_kind;

@@ -1,7 +1,7 @@
 /* Ops that neither a rule nor the loop can run on a mapped tensor. */
 #include "kinds.h"
 
-#include "core/dispatch.h"
+#include "dispatch/dispatch.h"
 
 #define SPARSE                                                                                     \
     REFUSED("a sparse tensor cannot be mapped; keep it dense, or share it between the examples")

@@ -1,7 +1,7 @@
 /* Views. Each result is a real alias of its argument. */
 #include "indices.h"
 
-#include "core/level.h"
+#include "dispatch/level.h"
 
 static bl_value expand(batch_call *c) {
     bl_value size = arg(c, "size");

@@ -2,7 +2,7 @@
  * batch norm take its saved statistics for constants. */
 #include "kinds.h"
 
-#include "core/level.h"
+#include "dispatch/level.h"
 
 /* cuDNN's backward runs only in training, and reads dropout masks that no rule can. */
 static bool beyond_cudnn_layers(const op_call *c) {

@@ -1,6 +1,6 @@
 #include "kinds.h"
 
-#include "transforms/saved.h"
+#include "autodiff/saved.h"
 
 static const derivative_call *whole(const op_call *c) {
     return (const derivative_call *)c;

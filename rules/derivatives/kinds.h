@@ -2,8 +2,8 @@
 #ifndef RULES_DERIVATIVES_KINDS_H
 #define RULES_DERIVATIVES_KINDS_H
 
-#include "core/batch_level.h"
-#include "transforms/derivative_rule.h"
+#include "autodiff/derivative_rule.h"
+#include "vmap/batch_level.h"
 
 #include <batchlift/ops.h>
 

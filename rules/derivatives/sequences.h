@@ -2,7 +2,7 @@
 #ifndef RULES_DERIVATIVES_SEQUENCES_H
 #define RULES_DERIVATIVES_SEQUENCES_H
 
-#include "transforms/derivative_rule.h"
+#include "autodiff/derivative_rule.h"
 
 /* Scaled and masked, as [N, heads, queries, keys]. */
 bl_value attention_scores(const op_call *c);

@@ -2,7 +2,7 @@
  */
 #include "kinds.h"
 
-#include "io/onnx_model.h"
+#include "onnx/model.h"
 
 /* Uniform in [0, 1), or standard normal. */
 static bl_value draw(op_call *c) {

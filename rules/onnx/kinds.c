@@ -1,6 +1,6 @@
 #include "kinds.h"
 
-#include "core/dispatch.h"
+#include "dispatch/dispatch.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
 #ifndef RULES_ONNX_KINDS_H
 #define RULES_ONNX_KINDS_H
 
-#include "io/onnx_rule.h"
+#include "onnx/rule.h"
 
 #include <batchlift/ops.h>
 

@@ -5,7 +5,7 @@
  * libtorch does. The model then takes a weighted sum of a few gathered elements along each dim. */
 #include "kinds.h"
 
-#include "core/dispatch.h"
+#include "dispatch/dispatch.h"
 
 typedef struct resampling {
     const op_call *call;

@@ -1,6 +1,6 @@
 /* Writes <batchlift/ops.h> from the schemas of the linked libtorch. */
 #include "aten/shim.h"
-#include "core/op_id.h"
+#include "value/op_id.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -4,7 +4,7 @@
 
 #include "io/file.h"
 
-#include "core/tensor.h"
+#include "value/tensor.h"
 
 #include <batchlift/ops.h>
 #include <errno.h>

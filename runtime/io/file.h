@@ -2,7 +2,7 @@
 #ifndef IO_FILE_H
 #define IO_FILE_H
 
-#include "core/value.h"
+#include "value/value.h"
 
 #include <stdio.h>
 

@@ -5,7 +5,7 @@
 #ifndef IO_SAFETENSORS_H
 #define IO_SAFETENSORS_H
 
-#include "core/value.h"
+#include "value/value.h"
 
 #include <batchlift/io.h>
 

@@ -1,7 +1,7 @@
 /* Reads safetensors files. The whole header is checked against the file's size before any memory
  * is set aside for a tensor. */
-#include "core/tensor.h"
 #include "io/safetensors.h"
+#include "value/tensor.h"
 
 #include <batchlift/ops.h>
 #include <errno.h>

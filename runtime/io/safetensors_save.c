@@ -1,8 +1,8 @@
 /* Writes safetensors files. The header keeps the tree's order, while the data goes from the widest
  * dtype to the narrowest, which aligns every tensor for readers that map the file. */
-#include "core/tensor.h"
 #include "io/file.h"
 #include "io/safetensors.h"
+#include "value/tensor.h"
 
 #include <jansson.h>
 #include <string.h>

@@ -1,0 +1,354 @@
+/* Functions with rules of their own.
+ *
+ * Such a function goes down through the levels as one op would. A derivative level calls it one
+ * level down and attaches the rule to its results. A vmap turns it into another such function, of
+ * the whole batch, so that the levels below still find the rules.
+ */
+#include "autodiff/arguments.h"
+#include "autodiff/derivative.h"
+#include "autodiff/saved.h"
+#include "autodiff/substitute.h"
+#include "value/tree.h"
+#include "vmap/axis.h"
+#include "vmap/batch_level.h"
+
+#include <batchlift/custom.h>
+#include <batchlift/ops.h>
+
+/* The function's state is a tuple of these. A rule that was not given is none. */
+enum { FUNCTION, VJP, JVP, VMAP };
+
+static bl_value run_custom(bl_value state, bl_value args);
+
+static bl_value custom_function(bl_value f, bl_value vjp, bl_value jvp, bl_value vmap) {
+    return function_with_state(run_custom, BL_TUPLE(f, vjp, jvp, vmap));
+}
+
+/* Trees and their differentiable leaves ------------------------------------------------------- */
+
+static bl_value zero_if_differentiable(bl_value leaf, void *unused) {
+    (void)unused;
+    return is_differentiable(leaf)
+               ? bl_zeros(bl_shape(leaf), bl_dtype_of(leaf), BL_NONE, bl_device_of(leaf))
+               : BL_NONE;
+}
+
+/* Checks one leaf of what a rule gave, in which none stands for zero. */
+static bl_value checked_derivative(bl_value like, bl_value given, const tree_path *path,
+                                   void *name) {
+    if (!is_differentiable(like) || is_none(given))
+        return zero_if_differentiable(like, NULL);
+    if (!is_tensor(given) || !bl_same(bl_shape(given), bl_shape(like)))
+        return fail("%s%s is %s, but it belongs to %s", (const char *)name, path_text(path),
+                    describe(given), describe(like));
+    return cast(given, like);
+}
+
+/* `given`, with zeros in place of none wherever `like` has a differentiable tensor. */
+static bl_value derivative_like(bl_value like, bl_value given, const char *name) {
+    return tree_map_prefix(like, given, name, checked_derivative, (void *)name);
+}
+
+/* The leaves of `tree` that stand where `like` has differentiable tensors. */
+static bl_value active_leaves(bl_value like, bl_value tree) {
+    bl_value models = bl_tree_leaves(like), leaves = tree_leaves_like(like, tree, "a derivative");
+    TRY(leaves);
+    bl_value *active = scratch(item_count(leaves), sizeof *active);
+    size_t count = 0;
+    for (size_t i = 0; active && i < item_count(models); i++)
+        if (is_differentiable(items_of(models)[i]))
+            active[count++] = items_of(leaves)[i];
+    return active ? bl_tuple(count, active) : OUT_OF_MEMORY;
+}
+
+typedef struct refill {
+    bl_value active;
+    size_t next;
+    bool keep_others;
+} refill;
+
+static bl_value refill_leaf(bl_value leaf, void *context) {
+    refill *source = context;
+    if (is_differentiable(leaf))
+        return bl_at(source->active, source->next++);
+    return source->keep_others ? leaf : BL_NONE;
+}
+
+/* The inverse: `like` with its differentiable tensors replaced, and the rest kept or made none. */
+static bl_value with_active(bl_value like, bl_value active, bool keep_others) {
+    return tree_map(like, refill_leaf, &(refill){active, 0, keep_others});
+}
+
+/* The derivative rules, given or not ---------------------------------------------------------- */
+
+/* A map from the differentiable leaves of `from` to those of `to`, for vjp and jvp to work on. Its
+ * state is (f or a rule, args, result, from, to), where `from` is `args` itself for f. */
+static bl_value run_on_active(bl_value state, bl_value call) {
+    const bl_value *part = items_of(state);
+    bool is_rule = !is_none(part[2]);
+    bl_value input = with_active(part[3], bl_at(call, 0), !is_rule);
+    bl_value output =
+        is_rule ? BL_CALL(part[0], part[1], part[2], input) : bl_apply(part[0], input);
+    return active_leaves(part[4], derivative_like(part[4], output, "a custom rule's result"));
+}
+
+static bl_value pull_through(bl_value map, bl_value at, bl_value cotangent) {
+    return BL_CALL(bl_at(BL_CALL(bl_vjp(map), at), 1), cotangent);
+}
+
+/* Applies the vjp or the jvp rule to `vector`, a tree like the result or like the arguments. */
+static bl_value apply_rule(bl_value state, int which, bl_value args, bl_value result,
+                           bl_value vector) {
+    const bl_value *rules = items_of(state);
+    bl_value from = which == VJP ? result : args, to = which == VJP ? args : result;
+    bl_value other = rules[which == VJP ? JVP : VJP];
+    TRY(vector = derivative_like(from, vector, "a derivative"));
+    if (!is_none(rules[which]))
+        return derivative_like(to, BL_CALL(rules[which], args, result, vector),
+                               which == VJP ? "the vjp rule's result" : "the jvp rule's result");
+    bl_value active = active_leaves(from, vector);
+    if (!is_none(other)) { /* a rule is linear, so its vjp at any point is its transpose */
+        bl_value linear =
+            function_with_state(run_on_active, BL_TUPLE(other, args, result, to, from));
+        bl_value origin = active_leaves(to, tree_map(to, zero_if_differentiable, NULL));
+        return with_active(to, pull_through(linear, origin, active), false);
+    }
+    bl_value f =
+        function_with_state(run_on_active, BL_TUPLE(rules[FUNCTION], args, BL_NONE, args, result));
+    bl_value at = active_leaves(args, args);
+    return with_active(to,
+                       which == VJP ? pull_through(f, at, active)
+                                    : bl_at(BL_CALL(bl_jvp(f), BL_TUPLE(at), active), 1),
+                       false);
+}
+
+/* The state is (the custom function's state, args, result). */
+static bl_value run_pullback(bl_value state, bl_value call) {
+    const bl_value *part = items_of(state);
+    return bl_tree_leaves(
+        apply_rule(part[0], VJP, part[1], part[2], tree_unflatten(part[2], bl_at(call, 0))));
+}
+
+/* At a derivative level, and in the host ------------------------------------------------------ */
+
+static bl_value check_result(bl_value leaf, void *unused) {
+    (void)unused;
+    return is_tensor(leaf) || is_none(leaf)
+               ? leaf
+               : fail("a function with custom rules must return tensors, not %s", describe(leaf));
+}
+
+typedef struct lowered {
+    bl_value state, args, result, tangent;
+} lowered;
+
+/* A result that is a view of an argument would keep a derivative that is not the rule's. */
+static bl_value unshare(bl_value leaf, void *context) {
+    bl_value args = bl_tree_leaves(*(bl_value *)context);
+    for (size_t i = 0; i < item_count(args); i++)
+        if (share_memory(leaf, items_of(args)[i]))
+            return bl_clone(leaf);
+    return check_result(leaf, NULL);
+}
+
+static bl_value lower_call(void *context) {
+    lowered *call = context;
+    call->result = tree_map(admit(run_custom(call->state, call->args)), unshare, &call->args);
+    if (is_none(call->tangent) || bl_failed(call->result))
+        return call->result;
+    return call->tangent =
+               admit(apply_rule(call->state, JVP, call->args, call->result, call->tangent));
+}
+
+static bl_value tangent_of(bl_value leaf, void *owner) {
+    return derivative_tangent(owner, leaf);
+}
+
+static bl_value through_derivative(derivative_level *self, bl_value state, bl_value args) {
+    bl_value leaves = bl_tree_leaves(args);
+    bool tracked = false;
+    for (size_t i = 0; i < item_count(leaves); i++)
+        tracked |= derivative_tracks(self, items_of(leaves)[i]);
+    lowered call = {state, unwrap(&self->base, args), BL_NONE,
+                    self->forward && tracked ? tree_map(args, tangent_of, self) : BL_NONE};
+    TRY(call.args);
+    TRY(derivative_below(self, lower_call, &call));
+    bl_value outputs = bl_tree_leaves(call.result);
+    bl_value saved_state = BL_TUPLE(state, call.args, call.result);
+    bl_value pullback = guard_saved(function_with_state(run_pullback, saved_state), saved_state);
+    return tree_unflatten(
+        call.result,
+        is_none(call.tangent)
+            ? derivative_attach_pullback(self, self->forward ? BL_EMPTY : leaves, outputs, pullback)
+            : derivative_attach_tangents(self, outputs, bl_tree_leaves(call.tangent)));
+}
+
+/* Where the host differentiates the pullback itself, that needs a result with a history. */
+static bl_value run_host_pullback(bl_value state, bl_value call) {
+    const bl_value *part = items_of(state);
+    if (shim_get_modes().grad)
+        TRY(state = BL_TUPLE(part[0], part[1], run_custom(part[0], part[1])));
+    return run_pullback(state, call);
+}
+
+static bl_value in_host(bl_value state, bl_value args) {
+    shim_modes saved = shim_get_modes(), modes = saved;
+    modes.grad = false;
+    shim_set_modes(&modes);
+    bl_value result = tree_map(bl_apply(items_of(state)[FUNCTION], args), unshare, &args);
+    shim_set_modes(&saved);
+    /* The graph holds the pullback, so that must hold results that do not hold the graph. */
+    bl_value saved_state = BL_TUPLE(state, args, result);
+    bl_value pullback =
+        guard_saved(function_with_state(run_host_pullback, saved_state), saved_state);
+    return tree_unflatten(
+        result, derivative_attach_pullback(NULL, bl_tree_leaves(args),
+                                           bl_tree_leaves(bl_stop_gradient(result)), pullback));
+}
+
+/* At a vmap ------------------------------------------------------------------------------------ */
+
+/* The functions of the batch share the state (the custom function's, in_dims, randomness, axis). */
+static bl_value over_batch(bl_value batch, bl_value f, bl_value in_dims, bl_value args) {
+    bl_randomness randomness = (bl_randomness)bl_as_int(items_of(batch)[2]);
+    return bl_apply(vmap_along(items_of(batch)[3], f, in_dims, randomness), args);
+}
+
+static bl_value run_batch_function(bl_value batch, bl_value args) {
+    const bl_value *rules = items_of(items_of(batch)[0]), in_dims = items_of(batch)[1];
+    return is_none(rules[VMAP]) ? over_batch(batch, rules[FUNCTION], in_dims, args)
+                                : BL_CALL(rules[VMAP], args, in_dims, items_of(batch)[2]);
+}
+
+static bl_value run_one_vjp(bl_value state, bl_value call) {
+    return apply_rule(state, VJP, bl_at(call, 0), bl_at(call, 1), bl_at(call, 2));
+}
+
+static bl_value run_one_jvp(bl_value state, bl_value call) {
+    return apply_rule(state, JVP, bl_at(call, 0), bl_at(call, 1), bl_at(call, 2));
+}
+
+static bl_value sum_if_shared(bl_value gradients, bl_value dim, const tree_path *path,
+                              void *unused) {
+    (void)path, (void)unused;
+    return is_none(dim) && !is_none(gradients) ? bl_sum(gradients, 0) : gradients;
+}
+
+static bl_value run_batch_vjp(bl_value batch, bl_value call) {
+    bl_value in_dims = items_of(batch)[1],
+             one = function_with_state(run_one_vjp, items_of(batch)[0]);
+    return tree_map_prefix(over_batch(batch, one, BL_TUPLE(in_dims, 0, 0), call), in_dims,
+                           "in_dims", sum_if_shared, NULL);
+}
+
+static bl_value run_batch_jvp(bl_value batch, bl_value call) {
+    bl_value in_dims = items_of(batch)[1],
+             one = function_with_state(run_one_jvp, items_of(batch)[0]);
+    return over_batch(batch, one, BL_TUPLE(in_dims, 0, in_dims), call);
+}
+
+static bl_value wrap_batch_result(bl_value leaf, void *context) {
+    batch_level *self = context;
+    if (is_none(leaf))
+        return leaf;
+    if (!is_tensor(leaf) || bl_rank(leaf) == 0 || bl_size(leaf, 0) != self->size)
+        return fail("the batching rule gave %s, which does not have the batch of %lld as dim 0",
+                    describe(leaf), (long long)self->size);
+    return wrap(&self->base, leaf, true);
+}
+
+static bl_value wrap_shared_result(bl_value leaf, void *self) {
+    return is_tensor(leaf) ? wrap_local(self, leaf) : leaf;
+}
+
+static bool any_mapped(bl_value in_dims) {
+    bl_value leaves = bl_tree_leaves(in_dims);
+    for (size_t i = 0; i < item_count(leaves); i++)
+        if (!is_none(items_of(leaves)[i]))
+            return true;
+    return false;
+}
+
+static bl_value map_copy(bl_value leaf, void *self) {
+    if (!is_tensor(leaf))
+        return leaf;
+    bl_value copy = bl_clone(leaf);
+    return batch_separate(self, copy, "an argument");
+}
+
+static bl_value through_vmap(batch_level *self, bl_value state, bl_value args) {
+    /* By drawing, or by a collective, the function may differ between examples although its
+     * arguments do not. */
+    if ((self->randomness == BL_RANDOMNESS_DIFFERENT || !is_none(self->axis)) &&
+        !any_mapped(batch_in_dims(self, args)))
+        args = tree_map(args, map_copy, self);
+    bl_value in_dims = batch_in_dims(self, args), inner = unwrap(&self->base, args);
+    bl_value batch = BL_TUPLE(state, in_dims, (int)self->randomness, self->axis);
+    TRY(batch);
+    bool mapped = any_mapped(in_dims);
+    bool derivatives = !is_none(items_of(state)[VJP]) || !is_none(items_of(state)[JVP]);
+    bl_value f = mapped ? function_with_state(run_batch_function, batch)
+                        : function_with_state(run_custom, state);
+    if (mapped && derivatives)
+        f = custom_function(f, function_with_state(run_batch_vjp, batch),
+                            function_with_state(run_batch_jvp, batch), BL_NONE);
+    level_switch(self->base.parent);
+    bl_value result = tree_map(admit(bl_apply(f, inner)), unshare, &inner);
+    level_switch(&self->base);
+    return tree_map(result, mapped ? wrap_batch_result : wrap_shared_result, self);
+}
+
+/* Choosing the way ----------------------------------------------------------------------------- */
+
+/* Whether any level from `at` down, or the host, has a use for the rules on these arguments. */
+static bool rules_matter(const bl_value *rules, const level *at, bl_value args) {
+    bool derivatives = !is_none(rules[VJP]) || !is_none(rules[JVP]);
+    bl_value leaves = bl_tree_leaves(args);
+    for (size_t i = 0; i < item_count(leaves); i++) {
+        bl_value layer = items_of(leaves)[i];
+        for (const cell *wrapped; at && (wrapped = cell_of(layer)); layer = wrapped->inner)
+            if (wrapped->batched ? !is_none(rules[VMAP])
+                                 : derivatives && as_derivative(wrapped->owner))
+                return true;
+        if (derivatives && requires_grad_anywhere(layer) && shim_get_modes().grad)
+            return true;
+    }
+    return false;
+}
+
+static bl_value run_custom(bl_value state, bl_value args) {
+    const bl_value *rules = items_of(state);
+    level *current = level_current();
+    TRY(args = admit(args));
+    if (current && current->type->see_function)
+        current->type->see_function(current, function_with_state(run_custom, state), args);
+    if (!rules_matter(rules, current, args))
+        return bl_apply(rules[FUNCTION], args);
+    if (!current)
+        return in_host(state, args);
+    if (as_derivative(current))
+        return through_derivative(as_derivative(current), state, args);
+    if (as_batch(current))
+        return through_vmap(as_batch(current), state, args);
+    bl_value f = custom_function(
+        keep_substituting(current, rules[FUNCTION]), keep_substituting(current, rules[VJP]),
+        keep_substituting(current, rules[JVP]), keep_substituting(current, rules[VMAP]));
+    level_switch(current->parent);
+    bl_value result = bl_apply(f, args);
+    level_switch(current);
+    return result;
+}
+
+static bl_value checked_rule(bl_value rule, const char *name) {
+    return is_none(rule) || bl_kind_of(rule) == BL_KIND_FUNCTION
+               ? rule
+               : fail_kind(rule, name, "a function");
+}
+
+bl_value bl_custom_with(bl_value f, const bl_custom_options *given) {
+    bl_custom_options options;
+    TRY(read_options("custom", f, given, &options, sizeof options));
+    return custom_function(f, checked_rule(options.vjp, "a custom vjp"),
+                           checked_rule(options.jvp, "a custom jvp"),
+                           checked_rule(options.vmap, "a custom batching rule"));
+}

@@ -1,0 +1,187 @@
+/* Reverse mode: grad and vjp.
+ *
+ * The function runs at a derivative level, where autograd records a graph on the wrappers. The
+ * graph is run backward after that level has closed, with its wrappers standing for what they hold.
+ * So the backward ops go straight to whichever levels are open by then.
+ */
+#include "autodiff/arguments.h"
+#include "autodiff/derivative.h"
+#include "value/tensor.h"
+#include "value/tree.h"
+
+#include <batchlift/ops.h>
+
+/* A recording is a tuple of these. The trees are as the level below sees them. */
+enum { INPUTS, RESULT, AUX, GRAPH };
+
+typedef struct tape {
+    shim_graph *graph;
+    level *owner;
+} tape;
+
+static void free_tape(void *context) {
+    tape *self = context;
+    shim_graph_free(self->graph);
+    level_release(self->owner);
+    memory_free(self);
+}
+
+static bl_value track(bl_value leaf, void *owner) {
+    bl_value wrapper = wrap(owner, leaf, false);
+    TRY(wrapper);
+    return shim_set_requires_grad(tensor_of(wrapper)) ? wrapper : fail_from_shim();
+}
+
+/* With `owner`, tensors of other levels are left out. */
+static shim_tensor **tensor_array(bl_value leaves, const level *owner) {
+    shim_tensor **tensors = (shim_tensor **)scratch(item_count(leaves), sizeof *tensors);
+    for (size_t i = 0; tensors && i < item_count(leaves); i++)
+        if (!owner || cell_at(owner, items_of(leaves)[i]))
+            tensors[i] = tensor_of(items_of(leaves)[i]);
+    return tensors;
+}
+
+static bl_value tape_new(level *owner, bl_value inputs, bl_value outputs) {
+    TRY(inputs = bl_tree_leaves(inputs));
+    TRY(outputs = bl_tree_leaves(outputs));
+    shim_tensor **from = tensor_array(inputs, owner), **to = tensor_array(outputs, owner);
+    tape *self = from && to ? memory_new(1, sizeof *self) : NULL;
+    if (!self)
+        return OUT_OF_MEMORY;
+    level_retain(owner);
+    self->owner = owner;
+    bl_value object = object_new(self, free_tape);
+    TRY(object);
+    self->graph = shim_graph_new(item_count(inputs), from, item_count(outputs), to);
+    return self->graph ? object : fail_from_shim();
+}
+
+static bl_value record_at(level *owner, const derivative_spec *spec, bl_value args,
+                          bl_value inputs) {
+    bl_value tracked = tree_map(inputs, track, owner);
+    bl_value pair = call_with_selected(spec, args, tracked);
+    TRY(pair);
+    bl_value graph = tape_new(owner, tracked, items_of(pair)[0]);
+    TRY(pair = unwrap(owner, pair));
+    return BL_TUPLE(inputs, items_of(pair)[0], items_of(pair)[1], graph);
+}
+
+static bl_value record(const derivative_spec *spec, bl_value args) {
+    bl_value inputs = select_arguments(spec, args);
+    TRY(inputs);
+    derivative_level *self;
+    TRY(derivative_open(false, &self));
+    bl_scope scope = bl_enter();
+    bl_value recording = bl_leave(scope, record_at(&self->base, spec, args, inputs));
+    TRY(derivative_close(self));
+    return recording;
+}
+
+static bool overlaps_itself(bl_value tensor) {
+    shim_meta meta = meta_of(tensor);
+    for (int i = 0; meta.dense && i < meta.rank; i++)
+        if (meta.sizes[i] > 1 && meta.strides[i] == 0)
+            return true;
+    return meta.zero;
+}
+
+/* Formulas hand on their cotangent, or expand it, but a caller may write to each gradient. */
+static bl_value own_gradients(bl_value inputs, bl_value cotangents, bl_value *gradients) {
+    size_t count = item_count(inputs), seen_count = 0;
+    const void **seen = (const void **)scratch(count + item_count(cotangents), sizeof *seen);
+    if (!seen)
+        return OUT_OF_MEMORY;
+    for (size_t i = 0; i < item_count(cotangents); i++)
+        seen[seen_count++] = memory_identity(items_of(cotangents)[i]);
+    for (size_t i = 0; i < count; i++) {
+        const void *memory = memory_identity(gradients[i]);
+        bool borrowed = overlaps_itself(gradients[i]);
+        for (size_t j = 0; memory && j < seen_count; j++)
+            borrowed |= seen[j] == memory;
+        if (is_none(gradients[i]) || meta_of(gradients[i]).zero)
+            gradients[i] = bl_zeros_like(items_of(inputs)[i]);
+        else if (borrowed)
+            gradients[i] = bl_clone(gradients[i]);
+        else
+            seen[seen_count++] = memory;
+    }
+    return bl_tuple(count, gradients);
+}
+
+/* `cotangents` is a flat tuple. Unless `keep`, the graph frees its tensors as it goes. */
+static bl_value pull_back(bl_value recording, bl_value cotangents, bool keep) {
+    TRY(cotangents);
+    const tape *self = object_payload(items_of(recording)[GRAPH], free_tape);
+    bl_value inputs = bl_tree_leaves(items_of(recording)[INPUTS]);
+    TRY(inputs);
+    size_t count = item_count(inputs);
+    shim_tensor **seeds = tensor_array(cotangents, NULL);
+    shim_tensor **found = (shim_tensor **)scratch(count, sizeof *found);
+    bl_value *gradients = scratch(count, sizeof *gradients);
+    if (!seeds || !found || !gradients)
+        return OUT_OF_MEMORY;
+    self->owner->transparent++;
+    bool pulled = shim_graph_pull(self->graph, seeds, keep, found);
+    for (size_t i = 0; pulled && i < count; i++)
+        gradients[i] = found[i] ? admit(tensor_adopt(found[i])) : BL_NONE;
+    self->owner->transparent--;
+    if (!pulled)
+        return fail_from_shim();
+    return tree_unflatten(items_of(recording)[INPUTS],
+                          own_gradients(inputs, cotangents, gradients));
+}
+
+/* Gives (gradient, value, aux). */
+static bl_value differentiate(const derivative_spec *spec, bl_value args) {
+    bl_value recording = record(spec, args);
+    TRY(recording);
+    bl_value value = items_of(recording)[RESULT];
+    if (!is_tensor(value) || bl_rank(value) != 0 || !is_floating(value))
+        return fail("%s: the function must return a scalar, a real 0-dim tensor, not %s. Reduce it "
+                    "with sum or mean, return the rest as aux, or use jacrev",
+                    spec->name, describe(value));
+    bl_value one = bl_ones(BL_EMPTY, bl_dtype_of(value), BL_NONE, bl_device_of(value));
+    return BL_TUPLE(pull_back(recording, BL_TUPLE(one), false), value, items_of(recording)[AUX]);
+}
+
+static bl_value run_grad(bl_value state, bl_value args) {
+    derivative_spec spec = read_spec(state);
+    bl_value all = differentiate(&spec, args);
+    return spec.has_aux ? BL_TUPLE(bl_at(all, 0), bl_at(all, 2)) : bl_at(all, 0);
+}
+
+static bl_value run_grad_and_value(bl_value state, bl_value args) {
+    derivative_spec spec = read_spec(state);
+    bl_value all = differentiate(&spec, args), value = bl_at(all, 1);
+    return BL_TUPLE(bl_at(all, 0), spec.has_aux ? BL_TUPLE(value, bl_at(all, 2)) : value);
+}
+
+static bl_value run_pullback(bl_value recording, bl_value args) {
+    if (item_count(args) != 1)
+        return fail("vjp: the pullback takes one cotangent, not %zu arguments", item_count(args));
+    return pull_back(
+        recording,
+        matching_leaves(items_of(recording)[RESULT], items_of(args)[0], "vjp: the cotangent"),
+        true);
+}
+
+static bl_value run_vjp(bl_value state, bl_value args) {
+    derivative_spec spec = read_spec(state);
+    bl_value recording = record(&spec, args);
+    bl_value result = tensors_only(&spec, bl_at(recording, RESULT));
+    bl_value pullback = function_with_state(run_pullback, recording);
+    return spec.has_aux ? BL_TUPLE(result, pullback, bl_at(recording, AUX))
+                        : BL_TUPLE(result, pullback);
+}
+
+bl_value bl_grad_with(bl_value f, const bl_grad_options *options) {
+    return derivative_function("grad", run_grad, f, options);
+}
+
+bl_value bl_grad_and_value_with(bl_value f, const bl_grad_options *options) {
+    return derivative_function("grad_and_value", run_grad_and_value, f, options);
+}
+
+bl_value bl_vjp_with(bl_value f, const bl_grad_options *options) {
+    return derivative_function("vjp", run_vjp, f, options);
+}

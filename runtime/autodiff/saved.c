@@ -1,0 +1,50 @@
+#include "autodiff/saved.h"
+
+#include "dispatch/dispatch.h"
+#include "value/tree.h"
+
+typedef struct guard_level {
+    level base;
+    bl_value overwritten; /* a tuple */
+} guard_level;
+
+static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
+    bl_value overwritten = ((guard_level *)base)->overwritten;
+    for (tensor_walk walk = walk_tensors(op, args); next_tensor(&walk);)
+        for (size_t i = 0; i < item_count(overwritten); i++)
+            if (bl_same(walk.tensor, items_of(overwritten)[i]))
+                return fail("a derivative needs %s, which has since been modified by an inplace "
+                            "operation; write to a clone instead",
+                            describe(walk.tensor));
+    return dispatch_below(base, op, args);
+}
+
+static const level_type guard_type = {.name = "pullback", .run = run_op};
+
+static bl_value write_count(bl_value leaf, void *unused) {
+    (void)unused;
+    return is_tensor(leaf) ? bl_int(shim_version(tensor_of(unwrap_fully(leaf)))) : BL_NONE;
+}
+
+/* The state is (f, the saved leaves, their write counts then). */
+static bl_value run_guarded(bl_value state, bl_value args) {
+    const bl_value *parts = items_of(state), *saved = items_of(parts[1]);
+    bl_value overwritten = BL_NONE;
+    for (size_t i = 0; i < item_count(parts[1]); i++)
+        if (!bl_same(write_count(saved[i], NULL), items_of(parts[2])[i]))
+            TRY(overwritten = tuple_append(overwritten, saved[i]));
+    if (is_none(overwritten))
+        return bl_apply(parts[0], args);
+    level *base;
+    TRY(level_open(&guard_type, sizeof(guard_level), &base));
+    ((guard_level *)base)->overwritten = overwritten;
+    bl_value result = bl_apply(parts[0], args);
+    level_close(base);
+    return result;
+}
+
+bl_value guard_saved(bl_value f, bl_value saved) {
+    bl_value leaves = bl_tree_leaves(saved);
+    return function_with_state(run_guarded,
+                               BL_TUPLE(f, leaves, tree_map(leaves, write_count, NULL)));
+}

@@ -1,0 +1,86 @@
+/* Lowering: how a graph's nodes become steps. A node without a rule, or whose rule declines,
+ * becomes a call to libtorch. */
+#ifndef COMPILE_LOWER_H
+#define COMPILE_LOWER_H
+
+#include "compile/steps.h"
+
+/* One node on its way to steps. */
+typedef struct lowering {
+    plan *plan;
+    const graph *g;
+    const graph_node *node;
+    const char *detail; /* from the rule's entry */
+    strided *tensors;   /* where each value is, by id */
+} lowering;
+
+/* A rule gives false to decline. It may have added steps by then, which nothing will read. */
+typedef struct lowering_entry {
+    const char *op;
+    bool (*rule)(lowering *l);
+    const char *detail;
+} lowering_entry;
+
+/* Each ends with an entry for no op. The rules in the first take any dtype and any size; the others
+ * see only nodes whose tensors have elements. */
+extern const lowering_entry view_lowerings[], copy_lowerings[], pointwise_lowerings[],
+    product_lowerings[], window_lowerings[];
+
+/* The node's arguments, by position or by name. */
+strided tensor_for(const lowering *l, bl_value ref);
+strided tensor_argument(const lowering *l, int index);
+int64_t integer_argument(const lowering *l, const char *name);
+
+/* Whether each tensor argument is float32. */
+bool takes_floats(const lowering *l);
+
+/* The ref of a result, and setting it to a tensor with as many elements. Gives true. */
+bl_value result_ref(const lowering *l, size_t index);
+bool set_result(lowering *l, size_t index, strided tensor);
+
+/* A tensor that the plan holds on to. */
+strided held_tensor(plan *p, bl_value tensor);
+
+/* Views. They add no step, except for a reshaping that strides cannot express. */
+int64_t count_of(const strided *x);
+strided strided_shape(bl_value ref);
+strided view_shaped(plan *p, strided x, int rank, const int64_t *sizes);
+strided view_expanded(strided x, const strided *shape);
+strided view_permuted(strided x, const int64_t *order);
+strided view_sliced(strided x, int dim, int64_t start, int64_t count, int64_t pace);
+strided view_unsqueezed(strided x, int dim);
+strided view_squeezed(strided x, int dim);
+strided view_transposed(strided x, int a, int b);
+
+/* The view that a node takes of `x`, whose own arguments start at `args`. */
+strided view_named(plan *p, const char *stem, strided x, const bl_value *args);
+
+/* Computations in float32. */
+
+static inline strided number(double value) {
+    return (strided){NUMBER, .number = (float)value};
+}
+
+/* Arithmetic on the tensors and numbers a, b, c, ..., broadcast together, such as "exp(a - b)".
+ * It has + - * /, comparisons, abs, sqrt, exp, log, tanh, erf, max, min and where. */
+strided add_formula(plan *p, bl_value dtype, const char *text, int count, const strided *terms);
+#define FORMULA(p, text, ...)                                                                      \
+    add_formula(p, BL_FLOAT32, text, (int)COUNT_OF(((const strided[]){__VA_ARGS__})),              \
+                (const strided[]){__VA_ARGS__})
+
+/* Sets all of `x` to a number. */
+void add_fill(plan *p, const strided *x, double value);
+
+/* Combines `x` over the dims whose bits are set, which keep a size of 1. */
+strided add_reduction(plan *p, opcode combine, strided x, unsigned over);
+
+/* Whether that is about as exact as libtorch's sum. */
+bool sums_accurately(const plan *p, const strided *x, unsigned over);
+
+/* The sum of a * b, which have one rank and are broadcast together, likewise. */
+strided add_product(plan *p, strided a, strided b, unsigned over);
+
+/* [..., M, K] x [..., K, N] -> [..., M, N] */
+strided add_matrix_product(plan *p, strided a, strided b);
+
+#endif

@@ -1,0 +1,122 @@
+/* Fuses maps, lets steps write where their results would be copied, and removes dead steps. */
+#include "compile/steps.h"
+
+/* Below this many elements, strides matter less than the number of steps. */
+enum { SMALL = 2048 };
+
+static void close_gaps(plan *p) {
+    size_t kept = 0;
+    for (size_t i = 0; i < p->step_count; i++)
+        if (p->steps[i])
+            p->steps[kept++] = p->steps[i];
+    p->step_count = kept;
+    count_accesses(p);
+}
+
+static void remove_step(plan *p, size_t position) {
+    free_step(p->steps[position]);
+    p->steps[position] = NULL;
+}
+
+static void remove_dead_steps(plan *p) {
+    for (size_t i = 0; i < p->buffer_count; i++)
+        p->buffers[i].readers = 0;
+    for (size_t position = p->step_count; position-- > 0;) {
+        const step *s = p->steps[position];
+        bool written, needed = s->call && s->call->node->effect;
+        for (int i = 0, index; (index = buffer_at(s, i, &written)) >= 0; i++)
+            needed |= written && (p->buffers[index].readers > 0 || p->buffers[index].kept);
+        for (int i = 0, index; needed && (index = buffer_at(s, i, &written)) >= 0; i++)
+            p->buffers[index].readers += !written;
+        if (!needed)
+            remove_step(p, position);
+    }
+    close_gaps(p);
+}
+
+/* A map with one reader moves into it, unless that would compute its elements more than once. */
+static bool fuse_operand(plan *p, step *reader, int index) {
+    const buffer *b = &p->buffers[reader->operands[index].buffer];
+    if (b->home != HOME_ARENA || b->kept || b->writers != 1 || b->readers != 1)
+        return false;
+    const step *source = p->steps[b->first];
+    return is_plain_map(source) && step_size(source) == b->count && step_size(reader) <= b->count &&
+           absorb_map(reader, index, source);
+}
+
+static void fuse_maps(plan *p) {
+    for (size_t position = 0; position < p->step_count; position++) {
+        step *s = p->steps[position];
+        for (int i = 1; s->kind == STEP_MAP && i < s->operand_count; i++)
+            if (fuse_operand(p, s, i))
+                i = 0;
+    }
+}
+
+/* Whether `copy` reads each element of its source once, in runs that stay runs. */
+static bool takes_all(const plan *p, const step *copy) {
+    step ordered = *copy;
+    tidy_loops(&ordered, copy->operands[1].strides);
+    int64_t count = 1;
+    for (int d = ordered.rank; d-- > 0; count *= ordered.sizes[d])
+        if (ordered.operands[1].strides[d] != count)
+            return false;
+    return count == p->buffers[copy->operands[1].buffer].count &&
+           (count < SMALL || ordered.operands[0].strides[ordered.rank - 1] == 1);
+}
+
+/* Points a step's accesses to the source of `copy` at its destination. */
+static bool redirect(step *s, const step *copy) {
+    bool written;
+    for (int i = 0, index; (index = buffer_at(s, i, &written)) >= 0; i++) {
+        operand followed[STEP_OPERANDS];
+        if (index != copy->operands[1].buffer)
+            continue;
+        /* These two rely on the layout that they chose for their results. */
+        bool particular = written && (s->kind == STEP_UNPOOL || s->accumulates);
+        if (s->kind == STEP_CALL || particular || !follow_operand(s, i, copy, 1, followed))
+            return false;
+        s->operands[i] = followed[0];
+    }
+    return true;
+}
+
+static bool touches(const step *s, int wanted) {
+    bool written;
+    for (int i = 0, index; (index = buffer_at(s, i, &written)) >= 0; i++)
+        if (index == wanted)
+            return true;
+    return false;
+}
+
+static void remove_copy(plan *p, size_t position) {
+    const step *copy = p->steps[position];
+    const int source = copy->operands[1].buffer;
+    buffer *from = &p->buffers[source], *to = &p->buffers[copy->operands[0].buffer];
+    if (from->home != HOME_ARENA || from->kept || to->layered || !takes_all(p, copy))
+        return;
+    for (int pass = 0; pass < 2; pass++) { /* all of them, or none */
+        for (int i = from->first; i <= from->last; i++) {
+            step *s = p->steps[i];
+            if (!s || s == copy || !touches(s, source))
+                continue;
+            step trial = *s;
+            if (!redirect(pass ? s : &trial, copy))
+                return;
+        }
+    }
+    to->layered = from->layered;
+    to->first = from->first < to->first ? from->first : to->first;
+    to->last = from->last > to->last ? from->last : to->last;
+    remove_step(p, position);
+}
+
+void optimise_steps(plan *p) {
+    remove_dead_steps(p);
+    fuse_maps(p);
+    remove_dead_steps(p);
+    for (size_t position = p->step_count; position-- > 0;)
+        if (is_copy(p, p->steps[position]))
+            remove_copy(p, position);
+    close_gaps(p);
+}

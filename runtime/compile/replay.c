@@ -1,0 +1,237 @@
+/* Runs a plan. All that changes is local to the run, so threads may share the plan. */
+#include "compile/plan.h"
+
+#include "aten/direct.h"
+#include "compile/cuda_graph.h"
+#include "compile/steps.h"
+#include "dispatch/dispatch.h"
+#include "graph/edit.h"
+#include "value/tree.h"
+
+#include <batchlift/ops.h>
+
+/* Where a buffer is during this run. */
+typedef struct memory {
+    char *data;
+    shim_tensor *tensor; /* a reference; NULL in the arena */
+} memory;
+
+typedef struct replay {
+    const plan *plan;
+    const bl_value *leaves;
+    memory *buffers; /* buffer 0 is the arena */
+    const strided *next_argument;
+} replay;
+
+static shim_meta meta_for(const plan *p, const strided *x) {
+    return (shim_meta){p->buffers[x->buffer].dtype, x->rank, x->sizes, x->strides, x->offset};
+}
+
+/* Takes over a reference to `tensor`. */
+static bool settle(memory *m, shim_tensor *tensor) {
+    m->tensor = tensor;
+    return tensor && shim_const_data(tensor, (const void **)&m->data);
+}
+
+static shim_tensor *new_flat(int dtype, int64_t count) {
+    return shim_empty(&(shim_meta){dtype, 1, &count, &(int64_t){1}});
+}
+
+static bool find_memory(replay *run, size_t index) {
+    const plan *p = run->plan;
+    const buffer *b = &p->buffers[index];
+    memory *m = &run->buffers[index];
+    switch (b->home) {
+    case HOME_ARENA:
+        m->data = run->buffers[0].data + b->place;
+        return true;
+    case HOME_BLOCK:
+        m->data = run->buffers[0].data + p->arena_bytes + b->place;
+        return true;
+    case HOME_OWN:
+        if (!b->shaper)
+            return settle(m, new_flat(b->dtype, b->count));
+        shim_meta meta = meta_for(p, &p->outputs[b->shaper - 1]);
+        return settle(m, shim_empty(&meta));
+    case HOME_CALL:
+        return true;
+    default:
+        return settle(
+            m, shim_retain(tensor_of(b->home == HOME_INPUT ? run->leaves[b->place] : b->tensor)));
+    }
+}
+
+static bl_value tensor_at(const replay *run, const strided *x) {
+    const buffer *b = &run->plan->buffers[x->buffer];
+    shim_tensor *base = run->buffers[b->home == HOME_ARENA ? 0 : x->buffer].tensor;
+    shim_meta meta = meta_for(run->plan, x), whole;
+    shim_describe(base, &whole);
+    bool same = b->home != HOME_ARENA && x->offset == 0 && whole.rank == x->rank;
+    for (int d = 0; same && d < x->rank; d++)
+        same = whole.sizes[d] == x->sizes[d] && whole.strides[d] == x->strides[d];
+    meta.offset +=
+        b->home == HOME_ARENA ? (int64_t)(b->place / shim_dtype_size(b->dtype)) : whole.offset;
+    return tensor_adopt(same ? shim_retain(base) : shim_view(base, &meta));
+}
+
+static bl_value take_argument(bl_value leaf, void *context) {
+    replay *run = context;
+    return is_tensor(leaf) && !meta_of(leaf).wrapped_number ? tensor_at(run, run->next_argument++)
+                                                            : leaf;
+}
+
+/* Later steps rely on the shape, the dtype and the strides that were recorded. */
+static bl_value keep_result(replay *run, const graph_node *node, const strided *x, bl_value found) {
+    shim_meta meta = meta_of(found), wanted = meta_for(run->plan, x);
+    bool fits =
+        meta.dense && !meta.device_type && meta.dtype == wanted.dtype && meta.rank == x->rank;
+    for (int d = 0; fits && d < x->rank; d++)
+        fits = meta.sizes[d] == x->sizes[d];
+    if (!fits)
+        return fail("compile: %s gives %s, unlike when it was recorded", node->op->name,
+                    describe(found));
+    if (!same_strides(&meta, x->strides) || meta.conjugate || meta.negative || meta.zero ||
+        shim_storage_identity(tensor_of(found)) == shim_storage_identity(run->buffers[0].tensor))
+        TRY(found = bl_copy_(tensor_adopt(shim_empty(&wanted)), found));
+    return settle(&run->buffers[x->buffer], shim_retain(tensor_of(found))) ? BL_NONE
+                                                                           : fail_from_shim();
+}
+
+static bl_value run_call(replay *run, const struct call_site *call) {
+    const graph_node *node = call->node;
+    bl_value args[OP_MAX_ARGS];
+    run->next_argument = call->tensors;
+    for (int i = 0; i < node->op->param_count; i++)
+        TRY(args[i] = node->op->tensor_params >> i & 1 ? tree_map(node->args[i], take_argument, run)
+                                                       : node->args[i]);
+    bl_value results = graph_run_node(node, args);
+    TRY(results);
+    if (item_count(results) != item_count(node->results) ||
+        (node->guard && !guard_holds(node, results)))
+        return fail("compile: %s gives %s, unlike when it was recorded", node->op->name,
+                    describe(results));
+    const strided *next = call->tensors + call->argument_count;
+    for (size_t i = 0; i < item_count(results); i++)
+        if (is_tensor(items_of(node->results)[i]))
+            TRY(keep_result(run, node, next++, items_of(results)[i]));
+    return BL_NONE;
+}
+
+static void run_kernel(const replay *run, const step *s, int64_t block, int64_t worker) {
+    const plan *p = run->plan;
+    step_run work;
+    work.step = s;
+    for (int i = 0; i < s->operand_count; i++) {
+        const operand *x = &s->operands[i];
+        work.data[i] =
+            run->buffers[x->buffer].data + (x->offset + block * x->block_stride) * x->width;
+        if (worker && p->buffers[x->buffer].home == HOME_BLOCK)
+            work.data[i] += (size_t)worker * p->block_bytes;
+    }
+    if (s->threaded && s->items)
+        shim_parallel(s->items, p->kernels->run[s->kind], &work);
+    else if (s->items)
+        p->kernels->run[s->kind](0, s->items, &work);
+}
+
+typedef struct stage_run {
+    const replay *run;
+    int begin;
+    _Atomic int64_t next_block;
+} stage_run;
+
+/* A thread that stands for several workers needs the memory of only one. */
+static void run_blocks(int64_t worker, int64_t end, void *context) {
+    (void)end;
+    stage_run *stage = context;
+    step *const *steps = stage->run->plan->steps;
+    const step *first = steps[stage->begin];
+    for (int64_t block; (block = stage->next_block++) < first->blocks;) {
+        bool last = first->tail && block == first->blocks - 1;
+        for (int position = stage->begin; position < first->stage_end; position++)
+            run_kernel(stage->run, last ? steps[position]->tail : steps[position], block, worker);
+    }
+}
+
+static void release_spent(replay *run, int position) {
+    bool written;
+    for (int i = 0, index; (index = buffer_at(run->plan->steps[position], i, &written)) >= 0; i++) {
+        const buffer *b = &run->plan->buffers[index];
+        if (b->home == HOME_CALL && b->last == position && !b->kept) {
+            shim_release(run->buffers[index].tensor);
+            run->buffers[index].tensor = NULL;
+        }
+    }
+}
+
+static bl_value run_steps(replay *run) {
+    const plan *p = run->plan;
+    bool found = settle(&run->buffers[0], new_flat(dtype_code(BL_UINT8), (int64_t)arena_size(p)));
+    for (size_t i = 1; found && i < p->buffer_count; i++)
+        found = find_memory(run, i);
+    if (!found)
+        return fail_from_shim();
+    for (int position = 0; position < (int)p->step_count;) {
+        const step *s = p->steps[position];
+        if (s->kind == STEP_CALL) {
+            bl_scope scope = bl_enter();
+            TRY(bl_leave(scope, run_call(run, s->call)));
+        } else if (s->blocks) {
+            shim_parallel(p->workers, run_blocks, &(stage_run){run, position});
+        } else {
+            run_kernel(run, s, 0, 0);
+        }
+        do
+            release_spent(run, position++);
+        while (position < s->stage_end);
+    }
+    return BL_NONE;
+}
+
+static bl_value take_output(bl_value leaf, void *context) {
+    replay *run = context;
+    const strided *x = run->next_argument++;
+    return x->buffer ? tensor_at(run, x) : leaf;
+}
+
+typedef struct request {
+    const plan *plan;
+    size_t count;
+    const bl_value *leaves;
+    bool committed; /* it has begun to write to the caller's tensors */
+} request;
+
+static bl_value run_request(void *context) {
+    request *asked = context;
+    const plan *p = asked->plan;
+    if (!is_none(p->interpreted)) {
+        const graph *g = graph_of(p->interpreted);
+        bl_value args = tree_unflatten(g->inputs, bl_tuple(asked->count, asked->leaves));
+        return is_none(p->cuda_graph) ? graph_run(g, args) : cuda_graph_run(p->cuda_graph, args);
+    }
+    replay run = {p, asked->leaves, memory_new(p->buffer_count, sizeof(memory))};
+    if (!run.buffers)
+        return OUT_OF_MEMORY;
+    bl_value result = run_steps(&run);
+    run.next_argument = p->outputs;
+    if (!bl_failed(result))
+        result = tree_map(p->result_like, take_output, &run);
+    for (size_t i = 0; i < p->write_count && !bl_failed(result); i++) {
+        asked->committed = true;
+        bl_value written =
+            bl_copy_(tensor_at(&run, &p->writes[2 * i]), tensor_at(&run, &p->writes[2 * i + 1]));
+        result = bl_failed(written) ? written : result;
+    }
+    for (size_t i = 0; i < p->buffer_count; i++)
+        if (run.buffers[i].tensor)
+            shim_release(run.buffers[i].tensor);
+    memory_free(run.buffers);
+    return result;
+}
+
+bl_value plan_run(bl_value object, size_t count, const bl_value *leaves, bool *missed) {
+    request asked = {plan_of(object), count, leaves};
+    bl_value result = run_unseen(run_request, &asked);
+    *missed = bl_failed(result) && !asked.committed && !asked.plan->draws;
+    return result;
+}

@@ -1,0 +1,136 @@
+/* Levels and wrappers.
+ *
+ * Each running transform is a level. An op enters at the thread's current level, which handles it
+ * by calling ops one level down, and so on until libtorch's own kernel runs. A tensor belongs to a
+ * level by being a wrapper: a real at::Tensor that points to a cell, which holds what the level
+ * below sees.
+ */
+#ifndef DISPATCH_LEVEL_H
+#define DISPATCH_LEVEL_H
+
+#include "ops/catalog.h"
+
+typedef struct level level;
+typedef struct cell cell;
+
+typedef struct level_type {
+    const char *name;
+    /* Runs an op on bound arguments. `self` is current on entry, and must be again on return. */
+    bl_value (*run)(level *self, const op_record *op, const bl_value *args);
+    /* Optional: what ops at or above this level get in place of `tensor`. */
+    bl_value (*substitute)(level *self, bl_value tensor);
+    /* Optional: whether the host may read the elements of this level's wrapper. Default: yes. */
+    bool (*readable)(const cell *wrapped);
+    /* Optional: is shown each function with rules of its own that is called at this level. */
+    void (*see_function)(level *self, bl_value f, bl_value args);
+    /* Optional: frees what the level holds, once its last wrapper is gone. */
+    void (*destroy)(level *self);
+    /* Whether its wrappers count writes by themselves, as autograd on them needs. */
+    bool own_versions;
+    /* Whether the ops that reach it will be replayed, on other elements. */
+    bool records;
+} level_type;
+
+/* The first member of each type's own struct. */
+struct level {
+    const level_type *type;
+    level *parent; /* meaningful only while the level is open */
+    int depth;
+    atomic_int references;
+    atomic_bool open;
+    atomic_int transparent; /* while positive, its wrappers stand for what they hold */
+    bool substituting;      /* it or a level below substitutes tensors */
+    /* Whether autograd below may have missed a computation that attached its own derivative. */
+    atomic_bool hid_from_autograd;
+    shim_modes outer_modes; /* libtorch's thread state when the level was opened */
+};
+
+struct cell {
+    atomic_int references;
+    level *owner;
+    uint64_t serial; /* how many cells its thread had made before it */
+    bl_value inner;
+    bool batched;         /* `inner` has the batch in front, which the wrapper hides */
+    bool stands_for_view; /* a copy where the loop has a view, so a write to it would be lost */
+    bool may_leave;       /* outside its transform, the wrapper stands for `inner` */
+    /* For a view of a tensor made inside vmap: how to make it again (see batch_shared.c). */
+    cell *source, *root;
+    cell *next_view, *previous_view; /* a ring through the root, oldest view first */
+    const op_record *view_op;
+    bl_value view_args;
+    size_t view_index;
+    intptr_t tag; /* for the owner's use */
+};
+
+/* Makes a zeroed level of `size` bytes and makes it current. Returns none or an error. */
+bl_value level_open(const level_type *type, size_t size, level **opened);
+
+/* Ends the current level, `self`, and gives up the reference that level_open made. */
+void level_close(level *self);
+void level_retain(level *self);
+void level_release(level *self);
+
+/* The level that ops enter at; NULL when they go straight to libtorch. */
+level *level_current(void);
+
+/* Whether a level that records is open below the caller. */
+bool is_being_recorded(void);
+
+/* Makes `target` current and returns the level that was, for switching back. */
+level *level_switch(level *target);
+
+/* A wrapper of `inner` at `owner`. */
+bl_value wrap(level *owner, bl_value inner, bool batched);
+
+/* The serial that this thread's next cell will have. */
+uint64_t cell_next_serial(void);
+
+/* The cell of a wrapper; NULL for any other value. */
+cell *cell_of(bl_value value);
+
+/* The same, but only for a wrapper at `owner`. */
+cell *cell_at(const level *owner, bl_value value);
+
+/* What the level below sees of a tensor or a list of them: itself, unless wrapped at `owner`. */
+bl_value unwrap(const level *owner, bl_value value);
+
+/* The plain tensor under all wrappers, borrowed. It has a leading dim for each that is batched. */
+bl_value unwrap_fully(bl_value tensor);
+
+/* What two tensors, wrapped or not, have in common when they have the same memory underneath. */
+const void *memory_identity(bl_value tensor);
+
+/* Whether two tensors, wrapped or not, have the same memory underneath. */
+bool share_memory(bl_value a, bl_value b);
+
+/* Whether `tensor` shares memory with any of an op's arguments. */
+bool aliases_argument(const op_record *op, const bl_value *args, bl_value tensor);
+
+/* Whether autograd tracks the tensor at any level, or in the host. */
+bool requires_grad_anywhere(bl_value tensor);
+
+/* Whether autograd, at any level or in the host, would record an op on these arguments. */
+bool records_gradients(const op_record *op, const bl_value *args);
+
+/* Another wrapper of an existing cell. */
+bl_value wrap_cell(cell *wrapped);
+
+/* Points `wrapper` at a cell, which may be the one it has, and shows that cell's shape. */
+bl_value rewrap(bl_value wrapper, cell *wrapped);
+
+/* After an op ran below `owner`: its written arguments may have been resized. */
+bl_value show_written_shapes(const level *owner, const op_record *op, const bl_value *args);
+
+cell *cell_retain(cell *wrapped);
+void cell_release(cell *wrapped);
+
+/* Enters `view`, whose `source` is set, in the ring of its root. */
+void cell_link_view(cell *view);
+
+/* The view after `last` in a root's ring, retained; NULL at the end. */
+cell *cell_next_view(cell *root, cell *last);
+
+/* Whether the host may read the elements. */
+bool cell_readable(const cell *wrapped);
+
+#endif

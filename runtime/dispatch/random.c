@@ -1,0 +1,46 @@
+#include "dispatch/random.h"
+
+#include <batchlift/tensor.h>
+
+/* A mark is a tuple of these. */
+enum { GENERATOR, DEVICE, STATE };
+
+static bl_value named_argument(const op_record *op, const bl_value *args, const char *name) {
+    int index = op_param_index(op, name);
+    return index < 0 ? BL_NONE : args[index];
+}
+
+bool random_uses_default(const op_record *op, const bl_value *args) {
+    return is_none(named_argument(op, args, "generator"));
+}
+
+bl_value random_mark(const op_record *op, const bl_value *args) {
+    bl_value generator = named_argument(op, args, "generator");
+    bl_value device = named_argument(op, args, "device");
+    tensor_walk first = walk_tensors(op, args);
+    if (is_none(device))
+        TRY(device = next_tensor(&first) ? bl_device_of(first.tensor) : bl_string("cpu"));
+    shim_tensor *state =
+        shim_generator_state(object_payload(generator, shim_object_free), bl_as_string(device));
+    return BL_TUPLE(generator, device, tensor_adopt(state));
+}
+
+bl_value random_add_mark(bl_value *marks, const op_record *op, const bl_value *args) {
+    bl_value longer = tuple_append(*marks, random_mark(op, args));
+    TRY(longer);
+    value_release(*marks);
+    *marks = value_retain(longer);
+    return BL_NONE;
+}
+
+bl_value random_rewind(bl_value mark) {
+    TRY(mark);
+    const bl_value *parts = items_of(mark);
+    /* No op does this, so a recording would miss it. It does notice a read of memory, and gives up.
+     */
+    bl_data_ptr(parts[STATE]);
+    return shim_set_generator_state(object_payload(parts[GENERATOR], shim_object_free),
+                                    bl_as_string(parts[DEVICE]), tensor_of(parts[STATE]))
+               ? BL_NONE
+               : fail_from_shim();
+}

@@ -1,0 +1,50 @@
+/* The fallback setting, warnings and the seed. */
+#include "dispatch/dispatch.h"
+
+#include <pthread.h>
+#include <stdio.h>
+
+static _Atomic bl_fallback process_fallback = BL_FALLBACK_WARN;
+
+static pthread_mutex_t handler_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct warning_handler {
+    void (*handle)(const char *message, void *context);
+    void *context;
+} warning_handler;
+
+const char *bl_version(void) {
+    return BATCHLIFT_VERSION;
+}
+
+bl_fallback default_fallback(void) {
+    return process_fallback;
+}
+
+bl_fallback bl_set_fallback(bl_fallback fallback) {
+    if (fallback > BL_FALLBACK_ERROR)
+        note_failure(fail("bl_set_fallback: %d is not a bl_fallback", (int)fallback));
+    else if (fallback != BL_FALLBACK_INHERIT)
+        return atomic_exchange(&process_fallback, fallback);
+    return process_fallback;
+}
+
+void bl_set_warning_handler(void (*handler)(const char *message, void *context), void *context) {
+    pthread_mutex_lock(&handler_lock);
+    warning_handler = (struct warning_handler){handler, context};
+    pthread_mutex_unlock(&handler_lock);
+}
+
+void give_warning(const char *message) {
+    pthread_mutex_lock(&handler_lock);
+    struct warning_handler current = warning_handler;
+    pthread_mutex_unlock(&handler_lock);
+    if (current.handle)
+        current.handle(message, current.context);
+    else
+        fprintf(stderr, "batchlift: %s\n", message);
+}
+
+bl_value bl_seed(uint64_t seed) {
+    TRY(runtime_start());
+    return shim_seed(seed) ? BL_NONE : fail_from_shim();
+}

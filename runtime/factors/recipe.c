@@ -1,0 +1,179 @@
+/* Records the gradient of one example, and cuts the graph off at the factors.
+ *
+ * One example's graph still has its convolutions and lookups under their own names, is cheap to
+ * record however large the gradients of a batch would be, and serves every batch size under vmap.
+ */
+#include "factors/recipe.h"
+
+#include "dispatch/dispatch.h"
+#include "dispatch/random.h"
+#include "factors/cache.h"
+#include "value/tree.h"
+
+#include <batchlift/transforms.h>
+#include <string.h>
+
+static void free_recipe(void *payload) {
+    recipe *self = payload;
+    for (size_t i = 0; i < self->count; i++)
+        memory_free(self->gradients[i].terms);
+    value_release(self->recorded);
+    memory_free(self);
+}
+
+recipe *recipe_of(bl_value object) {
+    return object_payload(object, free_recipe);
+}
+
+/* Recording ------------------------------------------------------------------------------------ */
+
+typedef struct trial {
+    bl_value loss;
+    const level *outer; /* the caller's recording, if any */
+    bl_value marks;     /* retained: where the random generators stood before each draw */
+} trial;
+
+/* Lies between the derivative and the recording. */
+typedef struct trial_level {
+    level base;
+    trial *run;
+} trial_level;
+
+static bl_value note_draws(level *base, const op_record *op, const bl_value *args) {
+    if (op_draws(op, args))
+        TRY(random_add_mark(&((trial_level *)base)->run->marks, op, args));
+    return dispatch_below(base, op, args);
+}
+
+/* The recipe would hold on to the elements that such a tensor has in this one call. */
+static bl_value refuse_recorded(level *base, bl_value tensor) {
+    const level *outer = ((trial_level *)base)->run->outer;
+    return outer && cell_at(outer, tensor)
+               ? note_failure(fail("the loss captures a tensor that compile is recording"))
+               : tensor;
+}
+
+static const level_type trial_type = {
+    .name = "clipped_grad", .run = note_draws, .substitute = refuse_recorded};
+
+static bl_value run_trial(bl_value args, void *context) {
+    trial *run = context;
+    level *base;
+    TRY(level_open(&trial_type, sizeof(trial_level), &base));
+    ((trial_level *)base)->run = run;
+    bl_value gradients = bl_tree_leaves(bl_apply(bl_grad(run->loss), args));
+    level_close(base);
+    return gradients;
+}
+
+static bl_value record_example(bl_value loss, bl_value args) {
+    level *outer = level_switch(NULL);
+    shim_modes saved = shim_get_modes();
+    if (outer) {
+        shim_modes modes = outer->outer_modes;
+        modes.grad = false;
+        shim_set_modes(&modes);
+    }
+    trial run = {loss, outer, value_retain(BL_EMPTY)};
+    bl_scope scope = bl_enter();
+    bl_value recorded = bl_leave(scope, graph_record(bl_fn(run_trial, &run), args, NULL));
+    for (size_t i = item_count(run.marks); i-- > 0;)
+        random_rewind(items_of(run.marks)[i]);
+    value_release(run.marks);
+    shim_set_modes(&saved);
+    level_switch(outer);
+    return recorded;
+}
+
+/* Rewriting ------------------------------------------------------------------------------------ */
+
+/* A convolution's backward op stays for its other results. */
+static bl_value skip_unused_gradients(graph *g, graph_node *node) {
+    bl_value *mask = &node->args[op_param_index(node->op, "output_mask")], wanted[3];
+    for (size_t i = 0; i < COUNT_OF(wanted); i++) {
+        const graph_value *result = graph_value_of(g, bl_at(node->results, i));
+        wanted[i] = bl_bool(result && result->uses > 0);
+    }
+    bl_value narrowed = bl_tuple(COUNT_OF(wanted), wanted);
+    TRY(narrowed);
+    value_release(*mask);
+    *mask = value_retain(narrowed);
+    return BL_NONE;
+}
+
+/* The sizes of all that depends on the example. Much of it is not alive at the same time. */
+static bl_value count_example_bytes(recipe *self, const graph *g) {
+    bool *mapped = scratch(g->value_count, sizeof *mapped);
+    size_t shared_inputs = self->count;
+    if (!mapped)
+        return OUT_OF_MEMORY;
+    for (size_t i = 0; i < g->value_count; i++)
+        mapped[i] = g->values[i]->origin == FROM_INPUT && g->values[i]->index >= shared_inputs;
+    for (size_t i = 0; i < g->node_count; i++) {
+        const graph_node *node = g->nodes[i];
+        bool depends = node->draws;
+        self->draws |= node->draws;
+        for (tensor_walk walk = walk_tensors(node->op, node->args); next_tensor(&walk);)
+            depends |= mapped[graph_value_of(g, walk.tensor)->id];
+        for (size_t r = 0; depends && r < item_count(node->results); r++) {
+            const graph_value *result = graph_value_of(g, items_of(node->results)[r]);
+            if (!result)
+                continue;
+            mapped[result->id] = true;
+            if (!node->is_view && result->uses > 0)
+                self->example_bytes +=
+                    (double)bl_numel(result->ref) * (double)dtype_size(result->ref);
+        }
+    }
+    /* A gradient that is the same for all examples, or that a product forms, also takes room. */
+    for (size_t i = 0; i < self->count; i++) {
+        bl_value param = bl_at(bl_tree_leaves(items_of(g->inputs)[0]), i);
+        const graph_value *formed = graph_value_of(g, items_of(g->outputs)[i]);
+        if (formed ? !mapped[formed->id] : self->gradients[i].method == MULTIPLIED)
+            self->example_bytes += (double)bl_numel(param) * (double)dtype_size(param);
+    }
+    return BL_NONE;
+}
+
+static bl_value cut_at_factors(recipe *self, graph *g) {
+    bl_value *outputs = scratch(self->count, sizeof *outputs);
+    if (!outputs)
+        return OUT_OF_MEMORY;
+    for (size_t i = 0; i < self->count; i++)
+        TRY(outputs[i] = find_terms(g, items_of(g->outputs)[i], &self->gradients[i]));
+    TRY(graph_set_outputs(g, bl_tuple(self->count, outputs)));
+    for (size_t i = 0; i < g->node_count; i++)
+        if (strcmp(g->nodes[i]->op->name, "convolution_backward") == 0)
+            TRY(skip_unused_gradients(g, g->nodes[i]));
+    return count_example_bytes(self, g);
+}
+
+bl_value recipe_new(bl_value loss, bl_value args) {
+    bl_value recorded = record_example(loss, args);
+    TRY(recorded);
+    graph *g = graph_of(recorded);
+    if (!is_none(g->obstacle))
+        return fail("%s", bl_as_string(g->obstacle));
+    if (g->write_count > 0)
+        return fail("the loss writes to a tensor from outside");
+    size_t count = item_count(g->outputs);
+    recipe *self = memory_new(1, sizeof *self + count * sizeof *self->gradients);
+    if (!self)
+        return OUT_OF_MEMORY;
+    self->recorded = value_retain(recorded);
+    self->count = count;
+    bl_value object = object_new(self, free_recipe);
+    TRY(object);
+    TRY(cut_at_factors(self, g));
+    return object;
+}
+
+bool recipe_is_current(const recipe *self) {
+    const graph *g = graph_of(self->recorded);
+    for (size_t i = 0; i < g->value_count; i++) {
+        const graph_value *value = g->values[i];
+        if (value->origin == FROM_CAPTURE && !same_outline(value->tensor, 0, value->ref))
+            return false;
+    }
+    return true;
+}

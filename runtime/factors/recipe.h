@@ -1,0 +1,86 @@
+/* Recipes: how to get each parameter's norm and weighted sum from one example's recorded gradient.
+ *
+ * Many gradients, read row-major as a matrix [rows, columns], are sums of *terms* left^T @ right,
+ * whose *factors* are [T, rows] and [T, columns] for T positions. Norms and sums over a batch
+ * follow from the factors, which for a small T are far smaller than the gradient.
+ */
+#ifndef FACTORS_RECIPE_H
+#define FACTORS_RECIPE_H
+
+#include "graph/graph.h"
+
+enum { MOST_SPATIAL_DIMS = 3 };
+
+/* What a term's two operands in the graph are. */
+typedef enum term_kind {
+    TERM_PRODUCT,     /* [stack, rows, T / stack] and [stack, T / stack, columns], in any shapes */
+    TERM_CONVOLUTION, /* [N, rows, positions...], and the images over which the kernel slides */
+    TERM_LOOKUP /* T row numbers, which stand for a one-hot left factor, and the right factor */
+} term_kind;
+
+typedef struct term {
+    term_kind kind;
+    bool flipped; /* the gradient has the transpose of the operands' product */
+    double scale;
+    int64_t rows, columns, positions; /* as the gradient has them */
+    int64_t stack;
+    int64_t skipped_row; /* of a lookup, or -1 */
+    struct {
+        int64_t size, stride, padding, dilation;
+    } kernel[MOST_SPATIAL_DIMS];
+} term;
+
+typedef enum gradient_method {
+    AS_RECORDED, /* the graph forms the gradient */
+    MULTIPLIED,  /* one product of all the terms' factors forms it */
+    FACTORED     /* it is never formed; without terms, it is zero */
+} gradient_method;
+
+typedef struct gradient_recipe {
+    gradient_method method;
+    size_t term_count;
+    term *terms;
+} gradient_recipe;
+
+typedef struct recipe {
+    /* A graph's object. For each parameter, its outputs have the gradient, or else a tuple with two
+     * operands for each term. */
+    bl_value recorded;
+    bool draws;
+    double example_bytes; /* roughly the most memory that one example needs at a time */
+    size_t count;
+    gradient_recipe gradients[];
+} recipe;
+
+/* An object that owns the recipe for `loss` on `args`, which are plain tensors for one example, or
+ * an error that says why there is none. Leaves the arguments and the random generators as it found
+ * them. It may be called while compile records, which will not notice. */
+bl_value recipe_new(bl_value loss, bl_value args);
+
+/* NULL for any other value. */
+recipe *recipe_of(bl_value object);
+
+/* Whether the tensors that the loss captured still have the shapes and dtypes that they had. */
+bool recipe_is_current(const recipe *self);
+
+/* Fills in the zeroed `found` for the ref `gradient`. Gives what the graph must output for it. */
+bl_value find_terms(const graph *g, bl_value gradient, gradient_recipe *found);
+
+/* A *piece* holds one gradient: as a tensor, as none if it is zero, or as a tuple of these. The two
+ * factors of the products, or of the lookups, are none if it has no such terms. */
+enum { PIECE_LEFT, PIECE_RIGHT, PIECE_ROWS, PIECE_VALUES };
+
+/* The piece for `param`, from what the graph has output for it on one example. */
+bl_value piece_of(const gradient_recipe *how, bl_value output, bl_value param);
+
+/* One example's norm, from its tuple of pieces for the tuple `params`. */
+bl_value norm_of_pieces(bl_value pieces, bl_value params);
+
+/* The dtype of that norm. */
+bl_value norm_dtype(bl_value params);
+
+/* The sum of a batch of pieces for `param`, scaled by `weights`, in at least single precision.
+ * Unless `kept` is none, the examples for which it is false are left out, whatever they hold. */
+bl_value weighted_sum(bl_value pieces, bl_value param, bl_value weights, bl_value kept);
+
+#endif

@@ -1,0 +1,129 @@
+/* Graphs: what a function does to arguments of given shapes, as a list of plain ATen calls.
+ *
+ * A graph is functional. No node changes a value, and what a node gives depends only on the
+ * elements of its arguments, never on their strides. A write to the caller's tensors is listed in
+ * `writes`.
+ *
+ * A value is named by its *ref*: a real tensor with the value's dtype, shape and device, whose
+ * elements mean nothing. So bl_size, sizes_of, describe and walk_tensors work on a node's
+ * arguments, and graph_value_of leads from a ref to its producer.
+ *
+ * Only a node that writes can be a composite op, and these come in one form only, with dims and
+ * indices that are not negative: view(self, size)         view, squeeze, unsqueeze, ...; it means
+ * reshape permute(self, dims)      t, transpose, permute expand(self, size, false) select.int
+ * select, unbind slice.Tensor             slice, split; start <= end <= the size as_strided,
+ * as_strided_scatter     they count in the row-major elements of `self` full(size, value, dtype,
+ * none, device, none)    zeros, ones, empty, their new_ and _like forms alias and detach leave no
+ * node. An in-place or out= op becomes its functional op; a write through a view is followed by
+ * select_scatter, slice_scatter, diagonal_scatter, as_strided_scatter, view or permute. An op with
+ * no functional form, or one that draws in place, stays: see `written`.
+ */
+#ifndef GRAPH_GRAPH_H
+#define GRAPH_GRAPH_H
+
+#include "ops/catalog.h"
+#include "value/tensor.h"
+
+/* A function that makes more calls than this is not recorded. */
+enum { GRAPH_MAX_NODES = 200000 };
+
+typedef struct graph_node {
+    const op_record *op;
+    /* A flat tuple: a ref for each tensor, and anything else (none, a number read on the host) as
+     * it was when recorded. */
+    bl_value results;
+    /* A bit for each parameter that the op writes to. It runs on copies of those tensors, which
+     * come first in `results`, before the op's other results. */
+    uint64_t written;
+    bool draws;      /* it takes random numbers, or is a custom op: running it twice would show */
+    bool guard;      /* the graph holds only while it gives the recorded numbers and shapes */
+    bool effect;     /* it stays even if unused: it draws, guards, or checks its arguments */
+    bool is_view;    /* when recorded, its result shared memory with args[0] */
+    bl_value args[]; /* bound, with refs for tensors */
+} graph_node;
+
+typedef enum graph_origin {
+    FROM_NODE,
+    FROM_INPUT,
+    FROM_CAPTURE, /* a tensor from outside, whose elements may change between runs */
+    FROM_CONSTANT /* one that cannot change, such as a number passed for a tensor */
+} graph_origin;
+
+typedef struct graph_value {
+    size_t id; /* its position in `values`, for a pass's own tables */
+    graph_origin origin;
+    bl_value ref;
+    bl_value tensor;  /* a capture or a constant */
+    graph_node *node; /* NULL unless FROM_NODE */
+    size_t index;     /* in the node's results, or among the leaves of the arguments */
+    size_t uses;      /* by nodes, outputs and writes, as of the last graph_prune */
+    /* How it lay in memory when it was recorded. */
+    bool conjugate, negative;
+    int64_t offset, strides[];
+} graph_value;
+
+/* After the last node, the input or capture `target` is overwritten with `source`. */
+typedef struct graph_write {
+    graph_value *target, *source;
+} graph_write;
+
+typedef struct graph {
+    bl_value inputs, outputs; /* the arguments and the result, with refs for tensors */
+    graph_node **nodes;       /* in the order in which they ran */
+    graph_value **values;
+    graph_write *writes;
+    size_t node_count, value_count, write_count;
+    bool uses_offsets; /* it holds only for the recorded storage offsets of inputs and captures */
+    /* None, or a string: why the graph is incomplete, such as a raw read of a tensor's memory. */
+    bl_value obstacle;
+    struct graph_tables *tables;
+} graph;
+
+/* Runs `f` on the tuple `args`, outside any transform, and records it. Gives an object that owns
+ * the pruned graph, or an error, as when the host's autograd tracks one of the tensors. Check its
+ * `obstacle`. `*result` gets what `f` gave. If `result` is NULL, or on failure, writes to arguments
+ * and captures are undone. */
+bl_value graph_record(bl_value f, bl_value args, bl_value *result);
+
+/* The graph that an object owns; NULL for any other value. */
+graph *graph_of(bl_value object);
+
+/* NULL for anything but one of the graph's refs. */
+graph_value *graph_value_of(const graph *g, bl_value ref);
+
+/* The node that made `ref` if it calls the overload `name`, or any op for NULL; otherwise NULL. */
+const graph_node *graph_producer(const graph *g, bl_value ref, const char *name);
+
+/* A node's argument by its name in the schema. A name that the op lacks is an error of the scope,
+ * so code that serves several schemas asks node_takes first. */
+bl_value node_argument(const graph_node *node, const char *name);
+bool node_takes(const graph_node *node, const char *name);
+
+/* The builder. Ordinary ops that `build` calls on refs, and on their results, become new nodes.
+ * They run once, on zeros, to find their shapes. Gives the tree that `build` returns, with refs for
+ * tensors, or an error. A ref cannot be written to. */
+bl_value graph_extend(graph *g, bl_value (*build)(graph *g, void *context), void *context);
+
+/* Makes a tree of refs the result, and prunes. Returns none or an error. */
+bl_value graph_set_outputs(graph *g, bl_value outputs);
+
+/* Removes the nodes that no output, write or effect needs, and counts uses. */
+void graph_prune(graph *g);
+
+/* The plain interpreter. It calls ops at the current level, so it also works under a transform, a
+ * recording or graph_extend. A guard that does not hold is an error. */
+bl_value graph_run(const graph *g, bl_value args);
+
+/* The same in two parts. `later` flags the nodes of the second, whose results no other node takes.
+ * graph_start gives the tensors that are still needed, from which graph_finish can go on any number
+ * of times. */
+bl_value graph_start(const graph *g, bl_value args, const bool *later);
+bl_value graph_finish(const graph *g, bl_value progress, const bool *later);
+
+/* One step of it: the flat tuple of a node's results, given bound arguments with real tensors. */
+bl_value graph_run_node(const graph_node *node, const bl_value *args);
+
+/* A listing, as a string. */
+bl_value graph_text(const graph *g);
+
+#endif

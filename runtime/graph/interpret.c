@@ -1,0 +1,243 @@
+/* Runs a graph op by op, and lists it. */
+#include "dispatch/dispatch.h"
+#include "graph/edit.h"
+#include "value/text.h"
+#include "value/tree.h"
+
+#include <batchlift/ops.h>
+#include <string.h>
+
+bl_value flat_results(const op_record *op, uint64_t written, const bl_value *args,
+                      bl_value result) {
+    TRY(result);
+    bl_value parts[2 * OP_MAX_ARGS];
+    size_t count = 0;
+    for (int i = 0; i < op->param_count; i++)
+        if (written >> i & 1 && !is_none(args[i]))
+            parts[count++] = args[i];
+    for (int i = 0; i < op->result_count; i++)
+        if (!op->results[i].written)
+            parts[count++] = op->result_count == 1 ? result : items_of(result)[i];
+    return bl_tree_leaves(bl_tuple(count, parts));
+}
+
+bool guard_holds(const graph_node *node, bl_value results) {
+    bool holds = item_count(results) == item_count(node->results);
+    for (size_t i = 0; holds && i < item_count(results); i++) {
+        bl_value found = items_of(results)[i], expected = items_of(node->results)[i];
+        holds = is_tensor(expected) && is_tensor(found)
+                    ? bl_same(bl_shape(found), bl_shape(expected))
+                    : bl_same(found, expected);
+    }
+    return holds;
+}
+
+static bl_value copy_leaf(bl_value leaf, void *unused) {
+    (void)unused;
+    return is_tensor(leaf) ? bl_clone(leaf) : leaf;
+}
+
+bl_value graph_run_node(const graph_node *node, const bl_value *given) {
+    const op_record *op = node->op;
+    if (strcmp(op->name, "view") == 0)
+        return BL_TUPLE(bl_reshape(given[0], given[1]));
+    bl_value args[OP_MAX_ARGS] = {0};
+    for (int i = 0; i < op->param_count; i++)
+        TRY(args[i] = node->written >> i & 1 ? tree_map(given[i], copy_leaf, NULL) : given[i]);
+    if (strncmp(op->name, "as_strided", strlen("as_strided")) == 0 &&
+        (!meta_of(args[0]).contiguous || meta_of(args[0]).offset))
+        TRY(args[0] = bl_clone(args[0], "contiguous_format"));
+    return flat_results(op, node->written, args, dispatch(op, args));
+}
+
+typedef struct interpreter {
+    const graph *g;
+    bl_value *tensors; /* by id, retained */
+    size_t *uses_left;
+} interpreter;
+
+static bl_value look_up(bl_value leaf, void *context) {
+    interpreter *run = context;
+    const graph_value *value = graph_value_of(run->g, leaf);
+    if (!value)
+        return leaf;
+    if (!is_none(value->tensor))
+        return value->tensor;
+    bl_value tensor = value_hold(run->tensors[value->id]);
+    if (--run->uses_left[value->id] == 0) {
+        value_release(run->tensors[value->id]);
+        run->tensors[value->id] = BL_NONE;
+    }
+    return tensor;
+}
+
+/* Some kernels accept only the strides that they were recorded with. */
+static bl_value laid_out(bl_value tensor, const graph_value *value) {
+    shim_meta found = meta_of(tensor), recorded = value_meta(value);
+    dims strides = dense_strides(&recorded);
+    if (value->node->is_view || found.numel != recorded.numel || found.rank != recorded.rank ||
+        same_strides(&found, recorded.strides) || same_strides(&found, strides.at))
+        return tensor;
+    return bl_copy_(bl_new_empty_strided(tensor, bl_shape(tensor), dims_value(&strides)), tensor);
+}
+
+static bl_value define(interpreter *run, bl_value refs, bl_value tensors) {
+    TRY(refs);
+    TRY(tensors);
+    for (size_t i = 0; i < item_count(refs); i++) {
+        const graph_value *value = graph_value_of(run->g, items_of(refs)[i]);
+        if (!value || run->uses_left[value->id] == 0)
+            continue;
+        bl_value tensor = value->node ? laid_out(bl_at(tensors, i), value) : bl_at(tensors, i);
+        TRY(tensor);
+        run->tensors[value->id] = value_retain(tensor);
+    }
+    return BL_NONE;
+}
+
+static bl_value run_node(interpreter *run, const graph_node *node) {
+    bl_value args[OP_MAX_ARGS] = {0};
+    for (int i = 0; i < node->op->param_count; i++)
+        TRY(args[i] = tree_map(node->args[i], look_up, run));
+    bl_value results = graph_run_node(node, args);
+    TRY(results);
+    if (node->guard && !guard_holds(node, results))
+        return fail("%s gives %s, but the graph was recorded with %s", node->op->name,
+                    describe(results), describe(node->results));
+    return define(run, node->results, results);
+}
+
+/* An output that is the last contents of a written tensor is that tensor. */
+static bl_value look_up_output(bl_value leaf, void *context) {
+    const interpreter *run = context;
+    for (size_t i = 0; i < run->g->write_count; i++) {
+        const graph_value *target = run->g->writes[i].target;
+        if (run->g->writes[i].source->ref.bits == leaf.bits)
+            return value_hold(is_none(target->tensor) ? run->tensors[target->id] : target->tensor);
+    }
+    return look_up(leaf, context);
+}
+
+/* Runs the nodes whose flag in `later` is `wanted`; all of them if `later` is NULL. */
+static bl_value run_nodes(interpreter *run, const bool *later, bool wanted) {
+    /* The graph grows meanwhile if it is itself being extended. */
+    for (size_t i = 0, count = run->g->node_count; i < count; i++) {
+        if (later && later[i] != wanted)
+            continue;
+        bl_scope scope = bl_enter();
+        TRY(bl_leave(scope, run_node(run, run->g->nodes[i])));
+    }
+    return BL_NONE;
+}
+
+static bl_value take_arguments(interpreter *run, bl_value args) {
+    const graph *g = run->g;
+    return define(run, bl_tree_leaves(g->inputs),
+                  tree_leaves_like(g->inputs, args, "the arguments"));
+}
+
+static bl_value give_results(interpreter *run) {
+    const graph *g = run->g;
+    bl_value outputs = tree_map(g->outputs, look_up_output, run);
+    for (size_t i = 0; i < g->write_count; i++)
+        TRY(bl_copy_(look_up(g->writes[i].target->ref, run),
+                     look_up(g->writes[i].source->ref, run)));
+    return outputs;
+}
+
+typedef bl_value (*interpretation)(interpreter *run, bl_value given, const bool *later);
+
+static bl_value interpret(const graph *g, interpretation work, bl_value given, const bool *later) {
+    if (!is_none(g->obstacle))
+        return fail("the graph is incomplete: %s", bl_as_string(g->obstacle));
+    bl_scope scope = bl_enter();
+    size_t count = g->value_count;
+    interpreter run = {g, scratch(count, sizeof(bl_value)), scratch(count, sizeof(size_t))};
+    if (!run.tensors || !run.uses_left)
+        return bl_leave(scope, OUT_OF_MEMORY);
+    for (size_t i = 0; i < count; i++)
+        run.uses_left[i] = g->values[i]->uses;
+    bl_value outputs = work(&run, given, later);
+    for (size_t i = 0; i < count; i++)
+        value_release(run.tensors[i]);
+    return bl_leave(scope, outputs);
+}
+
+static bl_value run_whole(interpreter *run, bl_value args, const bool *unused) {
+    (void)unused;
+    TRY(take_arguments(run, args));
+    TRY(run_nodes(run, NULL, false));
+    return give_results(run);
+}
+
+static bl_value run_first_part(interpreter *run, bl_value args, const bool *later) {
+    TRY(take_arguments(run, args));
+    TRY(run_nodes(run, later, false));
+    return bl_tuple(run->g->value_count, run->tensors);
+}
+
+static bl_value run_later_part(interpreter *run, bl_value progress, const bool *later) {
+    TRY(progress);
+    for (size_t i = 0; i < item_count(progress); i++)
+        run->tensors[i] = value_retain(items_of(progress)[i]);
+    TRY(run_nodes(run, later, true));
+    return give_results(run);
+}
+
+bl_value graph_run(const graph *g, bl_value args) {
+    return interpret(g, run_whole, args, NULL);
+}
+
+bl_value graph_start(const graph *g, bl_value args, const bool *later) {
+    return interpret(g, run_first_part, args, later);
+}
+
+bl_value graph_finish(const graph *g, bl_value progress, const bool *later) {
+    return interpret(g, run_later_part, progress, later);
+}
+
+static void put_tree(text *out, const graph *g, bl_value tree, bool typed) {
+    const graph_value *value = graph_value_of(g, tree);
+    if (value && meta_of(tree).wrapped_number && !is_complex(tree)) {
+        text_add(out, "%g", bl_as_float(tree));
+    } else if (value) {
+        text_add(out, "%%%zu%s%s", value->id, typed ? ": " : "", typed ? describe(tree) : "");
+    } else if (item_count(tree) == 0) {
+        text_add(out, "%s", describe(tree));
+    } else {
+        for (size_t i = 0; i < item_count(tree); i++) {
+            text_add(out, i ? ", " : "(");
+            put_tree(out, g, items_of(tree)[i], typed);
+        }
+        text_add(out, ")");
+    }
+}
+
+bl_value graph_text(const graph *g) {
+    bl_scope scope = bl_enter();
+    text out = {0};
+    text_add(&out, "inputs ");
+    put_tree(&out, g, g->inputs, true);
+    for (size_t i = 0; i < g->value_count; i++) {
+        const graph_value *value = g->values[i];
+        if (!is_none(value->tensor) && value->uses && !meta_of(value->ref).wrapped_number) {
+            text_add(&out, value->origin == FROM_CAPTURE ? "\ncapture " : "\nconstant ");
+            put_tree(&out, g, value->ref, true);
+        }
+    }
+    for (size_t i = 0; i < g->node_count; i++) {
+        const graph_node *node = g->nodes[i];
+        text_add(&out, node->guard ? "\nguard " : "\n");
+        put_tree(&out, g, item_count(node->results) == 1 ? bl_at(node->results, 0) : node->results,
+                 true);
+        text_add(&out, " = %s", node->op->name);
+        put_tree(&out, g, bl_tuple((size_t)node->op->param_count, node->args), false);
+    }
+    for (size_t i = 0; i < g->write_count; i++)
+        text_add(&out, "\nwrite %%%zu to %%%zu", g->writes[i].source->id, g->writes[i].target->id);
+    text_add(&out, "\noutputs ");
+    put_tree(&out, g, g->outputs, false);
+    if (!is_none(g->obstacle))
+        text_add(&out, "\nincomplete: %s", bl_as_string(g->obstacle));
+    return bl_leave(scope, text_finish(&out));
+}

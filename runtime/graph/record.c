@@ -1,0 +1,468 @@
+/* The recording level: runs each op, and adds it to the graph. */
+#include "graph/recorder.h"
+
+#include "aten/direct.h"
+#include "dispatch/probe.h"
+#include "value/tree.h"
+
+#include <batchlift/ops.h>
+#include <string.h>
+
+/* One op on its way through the recorder. */
+typedef struct call {
+    recorder *self;
+    const op_record *op;
+    bl_value args[OP_MAX_ARGS]; /* wrappers at this level, numbers aside */
+    bl_value refs[OP_MAX_ARGS];
+    uint64_t written;
+    bl_value results; /* the node's, or none for views */
+    size_t next;
+} call;
+
+static bool is_obstructed(recorder *self) {
+    if (self->was_read)
+        graph_obstruct(self->g, bl_string("the function reads a tensor's memory on the host"));
+    return !is_none(self->g->obstacle);
+}
+
+static bool note_read(const cell *wrapped) {
+    ((recorder *)wrapped->owner)->was_read = true;
+    return true;
+}
+
+static bl_value detached_from_host(void *tensor) {
+    return bl_detach(*(bl_value *)tensor);
+}
+
+static bl_value wrap_tracked(recorder *self, bl_value inner, const track *known) {
+    if (self->detaches && shim_requires_grad(tensor_of(inner)))
+        TRY(inner = run_unseen(detached_from_host, &inner));
+    bl_value wrapper = wrap(&self->base, inner, false);
+    TRY(wrapper);
+    cell_of(wrapper)->may_leave = true;
+    cell_of(wrapper)->tag = (intptr_t)known;
+    return wrapper;
+}
+
+static bl_value wrap_outside(recorder *self, bl_value tensor, bl_value ref) {
+    track *root;
+    TRY(track_root(self, ref, &root));
+    root->outside = root->first->origin == FROM_INPUT ? tensor : root->first->tensor;
+    root->outside = value_retain(self->building ? tensor : root->outside);
+    root->next_outside = self->outside;
+    self->outside = root;
+    return wrap_tracked(self, tensor, root);
+}
+
+static bl_value capture(bl_value leaf, void *context) {
+    recorder *self = context;
+    if (!is_tensor(leaf) || track_of(self, leaf) || meta_of(leaf).wrapped_number)
+        return leaf;
+    const graph_value *known = graph_value_of(self->g, leaf);
+    for (const track *root = self->outside; known && root; root = root->next_outside)
+        if (root->first == known)
+            return wrap_tracked(self, leaf, root);
+    if (shim_is_ordinary(tensor_of(leaf)))
+        return wrap_outside(self, leaf, graph_capture(self->g, leaf, FROM_CAPTURE));
+    graph_obstruct(self->g, format_string("%s is not an ordinary dense tensor", describe(leaf)));
+    return leaf;
+}
+
+static bl_value to_ref(bl_value leaf, void *context) {
+    recorder *self = context;
+    if (!is_tensor(leaf))
+        return leaf;
+    track *known = track_of(self, leaf);
+    return known ? track_contents(self, known) : graph_capture(self->g, leaf, FROM_CONSTANT);
+}
+
+/* The wrappers hide tensors from the host's autograd, so a function that needs it cannot go on. */
+static bl_value check_untracked(const recorder *self, bl_value tensor, bool detached) {
+    bool grad = self->base.outer_modes.grad || shim_get_modes().grad;
+    /* A wrapper shows its inner tensor's state, unless the function itself has asked for more. */
+    const cell *ours = cell_at(&self->base, tensor);
+    bool asked = ours && !shim_requires_grad(tensor_of(ours->inner));
+    if (shim_requires_grad(tensor_of(tensor)) && (asked || (grad && !detached && !self->detaches)))
+        return fail("%s requires grad; detach it, or turn grad mode off", describe(tensor));
+    return BL_NONE;
+}
+
+static bl_value pass_on(recorder *self, const op_record *op, const bl_value *args) {
+    bl_value results = dispatch_below(&self->base, op, args);
+    /* The function may go on without it, although it would work on other elements. */
+    if (bl_failed(results) && !op->is_view)
+        graph_obstruct(self->g, format_string("%s fails", op->name));
+    TRY(results);
+    TRY(show_written_shapes(&self->base, op, args));
+    return with_written_results(op, args, results);
+}
+
+/* Past an obstacle nothing is recorded, but writes may still have to be undone. */
+static bl_value pass_unrecorded(recorder *self, const op_record *op, const bl_value *args) {
+    TRY(back_up_written(self, op, args));
+    return pass_on(self, op, args);
+}
+
+/* What a factory fills its result with; none for any other op. */
+static bl_value filler_of(const op_record *op, const bl_value *args) {
+    if (is_among(op->stem, " zeros zeros_like new_zeros empty empty_like new_empty empty_strided "
+                           "new_empty_strided empty_permuted _new_zeros_with_same_feature_meta "
+                           "zero "))
+        return bl_int(0);
+    if (is_among(op->stem, " ones ones_like new_ones "))
+        return bl_int(1);
+    if (is_among(op->name, " full_like new_full "))
+        return args[op_param_index(op, "fill_value")];
+    return is_among(op->name, " fill.Scalar scalar_tensor ") ? args[op->tensor_params & 1]
+                                                             : BL_NONE;
+}
+
+static bl_value add_full(graph *g, bl_value filler, bl_value example) {
+    bl_value args =
+        BL_TUPLE(bl_shape(example), filler, bl_dtype_of(example), BL_NONE, bl_device_of(example));
+    return BL_TUPLE(graph_add_call(g, "full", args, example));
+}
+
+static bool shape_may_vary(const op_record *op, const bl_value *args) {
+    if (strcmp(op->name, "one_hot") == 0)
+        return bl_as_int(args[1]) < 0;
+    if (strcmp(op->name, "index.Tensor") != 0)
+        return op->traits & SHIM_DYNAMIC_SHAPE;
+    for (tensor_walk walk = walk_tensors(op, args); next_tensor(&walk);)
+        if (walk.param > 0 && dtype_size(walk.tensor) == 1) /* a mask */
+            return true;
+    return false;
+}
+
+static bl_value add_node(recorder *self, const op_record *op, const bl_value *refs,
+                         uint64_t written, bl_value examples) {
+    TRY(examples);
+    bl_value only = item_count(examples) == 1 ? items_of(examples)[0] : BL_NONE;
+    bl_value filler = meta_of(only).zero ? bl_int(0) : written ? BL_NONE : filler_of(op, refs);
+    if (!is_none(filler))
+        return add_full(self->g, filler, only);
+    bl_value results = graph_add_node(self->g, op, refs, examples);
+    TRY(results);
+    graph_node *node = self->g->nodes[self->g->node_count - 1];
+    node->written = written;
+    node->guard = shape_may_vary(op, refs);
+    /* The numbers that a fused attention op gives beside its tensors are its arguments' sizes. */
+    bool gives_sizes = op->builtin && op->traits & SHIM_RANDOM && item_count(results) > 1;
+    for (size_t i = 0; i < item_count(results) && !gives_sizes; i++)
+        node->guard |= !is_tensor(items_of(results)[i]) && !is_none(items_of(results)[i]);
+    node->draws = op_draws(op, refs) || !op->builtin;
+    node->effect = node->guard || node->draws || item_count(results) == 0;
+    self->has_drawn |= node->draws;
+    /* Drawing again whenever the guard fails would favour the recorded outcome. */
+    if (node->guard && self->has_drawn)
+        graph_obstruct(self->g, format_string("%s reads values after random numbers were drawn or "
+                                              "a custom op ran",
+                                              op->name));
+    return results;
+}
+
+/* The results of a write's functional op, like `examples`; none if it has none that fits. */
+static bl_value add_functional(call *c, bl_value examples) {
+    const op_record *op = c->op, *base = op->base;
+    if ((op->form != FORM_IN_PLACE && op->form != FORM_OUT) || op_draws(op, c->args) ||
+        op_is_composite(base) ||
+        strcmp(op->stem, "_compute_linear_combination") == 0 /* adds to out */ ||
+        op_input_count(op) != base->param_count ||
+        (size_t)base->result_count != item_count(examples) || shape_may_vary(base, c->args))
+        return BL_NONE;
+    bool obvious = op->form == FORM_IN_PLACE &&
+                   is_among(base->stem, " copy fill zero index_put _index_put_impl index_add "
+                                        "index_copy index_fill scatter scatter_add masked_fill ");
+    bl_value probed = obvious ? BL_NONE : probe(base, c->args, false);
+    for (size_t i = 0; !obvious && i < item_count(examples); i++) {
+        const outline *found = bl_failed(probed) ? NULL : outline_at(probed, i);
+        dims sizes = found ? outline_sizes(found) : (dims){0};
+        if (!found || !bl_same(found->dtype, bl_dtype_of(items_of(examples)[i])) ||
+            !bl_same(dims_value(&sizes), bl_shape(items_of(examples)[i])))
+            return BL_NONE;
+    }
+    return add_node(c->self, base, c->refs, 0, examples);
+}
+
+static bl_value prepare_writes(call *c) {
+    c->written = written_params(c->op, c->args);
+    for (tensor_walk walk = walk_tensors(c->op, c->args); c->written && next_tensor(&walk);) {
+        const track *known = c->written >> walk.param & 1 ? track_of(c->self, walk.tensor) : NULL;
+        if (!known || is_none(known->root->outside) || !is_none(known->root->backup))
+            continue;
+        if (c->self->building)
+            return fail("a graph's ref cannot be written to");
+        TRY(back_up(known->root));
+    }
+    return BL_NONE;
+}
+
+static bl_value record_writes(call *c) {
+    for (tensor_walk walk = walk_tensors(c->op, c->args); next_tensor(&walk);) {
+        if (!(c->written >> walk.param & 1))
+            continue;
+        track *known = track_of(c->self, walk.tensor);
+        bl_value ref = bl_at(c->results, c->next++);
+        if (known && bl_same(bl_shape(known->ref), bl_shape(ref))) {
+            TRY(track_write(c->self, known, ref));
+        } else if (known && bl_numel(known->root->ref) == 0 && is_none(known->root->outside)) {
+            TRY(track_root(c->self, ref, &known)); /* an out= tensor has got its size */
+            cell_of(walk.tensor)->tag = (intptr_t)known;
+        } else {
+            graph_obstruct(c->self->g, format_string("%s resizes a tensor", c->op->name));
+        }
+    }
+    return BL_NONE;
+}
+
+static bl_value wrap_result(bl_value leaf, void *context) {
+    call *c = context;
+    if (track_of(c->self, leaf)) /* a written argument */
+        return leaf;
+    size_t index = c->next++;
+    if (!is_tensor(leaf) || is_obstructed(c->self))
+        return leaf;
+    track *made = NULL;
+    if (is_none(c->results))
+        TRY(track_view(c->self, c->op, c->refs, track_of(c->self, c->args[0]), leaf, index, &made));
+    else
+        TRY(track_root(c->self, bl_at(c->results, index), &made));
+    return made ? wrap_tracked(c->self, leaf, made) : leaf;
+}
+
+/* Whether the results are views of the first argument. Notes those that cannot be recorded. */
+static bool gives_views(call *c, bl_value examples) {
+    bool views = false;
+    for (size_t i = 0; i < item_count(examples); i++) {
+        bl_value result = items_of(examples)[i];
+        bool aliases = !c->written && aliases_argument(c->op, c->args, result);
+        views |= aliases;
+        if (is_tensor(result) &&
+            (!meta_of(result).dense || meta_of(result).wrapped_number ||
+             (aliases && !(track_of(c->self, c->args[0]) && share_memory(result, c->args[0])))))
+            graph_obstruct(c->self->g, format_string("%s gives a sparse tensor, or an alias that "
+                                                     "cannot be followed",
+                                                     c->op->name));
+    }
+    return views;
+}
+
+static bl_value record_call(call *c) {
+    recorder *self = c->self;
+    for (int i = 0; i < c->op->param_count; i++)
+        TRY(c->refs[i] =
+                c->op->tensor_params >> i & 1 ? tree_map(c->args[i], to_ref, self) : c->args[i]);
+    TRY(prepare_writes(c));
+    bl_value results = pass_on(self, c->op, c->args);
+    bl_value examples = unwrap(&self->base, flat_results(c->op, c->written, c->args, results));
+    TRY(examples);
+    bool views = gives_views(c, examples);
+    if (is_obstructed(self))
+        return results;
+    if (c->written)
+        TRY(c->results = add_functional(c, examples));
+    if (!views && is_none(c->results))
+        TRY(c->results = add_node(self, c->op, c->refs, c->written, examples));
+    TRY(record_writes(c));
+    return tree_map(results, wrap_result, c);
+}
+
+/* The host has just filled `fresh`, which it may go on to change. */
+static bl_value record_literal(recorder *self, bl_value fresh) {
+    track *made;
+    bl_value constant = graph_capture(self->g, unseen_copy(fresh), FROM_CONSTANT);
+    TRY(track_root(self, graph_add_call(self->g, "clone", BL_TUPLE(constant), fresh), &made));
+    return wrap_tracked(self, fresh, made);
+}
+
+/* Why an op cannot be recorded, or NULL. */
+static const char *objection(const call *c) {
+    const op_record *op = c->op;
+    const track *first = op->param_count ? track_of(c->self, c->args[0]) : NULL;
+    if (c->self->g->node_count >= GRAPH_MAX_NODES)
+        return "is one call too many for a graph";
+    if (!shim_thread_is_ordinary())
+        return "runs under autocast or a dispatch mode";
+    if (op->traits & SHIM_IN_PLACE_VIEW || is_among(op->stem, " set_ resize_ resize_as_ set_data "))
+        return op->base && op->base->is_view && first &&
+                       !(first == first->root && !is_none(first->outside))
+                   ? NULL
+                   : "changes a tensor's shape or memory";
+    if (is_among(op->stem, " as_strided_copy as_strided_scatter _reshape_alias_copy ") &&
+        !(first && !first->source && is_none(first->outside) && meta_of(c->args[0]).contiguous))
+        return "depends on how memory is laid out";
+    return NULL;
+}
+
+static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
+    recorder *self = (recorder *)base;
+    for (tensor_walk walk = walk_tensors(op, args); next_tensor(&walk);)
+        TRY(check_untracked(self, walk.tensor, strcmp(op->name, "detach") == 0));
+    if (is_obstructed(self) ||
+        is_among(op->stem, " _has_same_storage_numel is_same_size _fused_sdp_choice is_pinned "))
+        return pass_unrecorded(self, op, args);
+    if (strcmp(op->name, "lift_fresh") == 0 && meta_of(args[0]).dense && !track_of(self, args[0]))
+        return record_literal(self, args[0]);
+    call c = {self, op};
+    for (int i = 0; i < op->param_count; i++)
+        TRY(c.args[i] = op->tensor_params >> i & 1 ? tree_map(args[i], capture, self) : args[i]);
+    const char *reason = objection(&c);
+    if (reason)
+        graph_obstruct(self->g, format_string("%s %s", op->name, reason));
+    if (is_obstructed(self))
+        return pass_unrecorded(self, op, args);
+    if (op->form == FORM_IN_PLACE_VIEW) {
+        bl_value view = run_op(base, op->base, args);
+        TRY(view);
+        return track_of(self, view) ? rewrap(args[0], cell_of(view))
+                                    : pass_unrecorded(self, op, args);
+    }
+    /* On a wrapper, one_hot's kernel would not check its labels. */
+    /* On wrappers, some out= composites rebind their result instead of writing to it. */
+    bool decomposed = op_is_composite(op) && op_input_count(op) == op->param_count &&
+                      !(op->traits & SHIM_CPU_KERNEL) && strcmp(op->name, "one_hot") != 0;
+    return with_written_results(op, args,
+                                decomposed ? call_composite(op, c.args) : record_call(&c));
+}
+
+static const level_type recorder_type = {
+    .name = "compile", .run = run_op, .readable = note_read, .records = true};
+
+static bl_value wrap_input(bl_value leaf, void *context) {
+    recorder *self = context;
+    if (!is_tensor(leaf))
+        return leaf;
+    TRY(check_untracked(self, leaf, false));
+    if (!shim_is_ordinary(tensor_of(leaf)) || meta_of(leaf).wrapped_number)
+        return fail("the argument %s is not an ordinary dense tensor", describe(leaf));
+    return wrap_outside(self, leaf, graph_add_value(self->g, FROM_INPUT, leaf));
+}
+
+static bl_value to_output(bl_value leaf, void *context) {
+    recorder *self = context;
+    if (is_tensor(leaf))
+        TRY(check_untracked(self, leaf, !track_of(self, leaf)));
+    /* Such an object, a pullback for one, may hold on to this call's tensors. */
+    if (bl_kind_of(leaf) == BL_KIND_FUNCTION || bl_kind_of(leaf) == BL_KIND_OPAQUE)
+        graph_obstruct(self->g, bl_string("the result holds a function or an object"));
+    TRY(leaf = capture(leaf, self));
+    /* An output that is a view must follow from its root's last contents, whose memory it shares.
+     */
+    for (track *at = track_of(self, leaf); at && at->source && at->writes; at = at->source)
+        at->writes = 0;
+    return is_obstructed(self) ? BL_NONE : to_ref(leaf, self);
+}
+
+/* A function among the arguments may be the very one that will hold the graph. */
+static bl_value to_input(bl_value leaf, void *self) {
+    return bl_kind_of(leaf) == BL_KIND_FUNCTION ? BL_NONE : to_ref(leaf, self);
+}
+
+static bl_value record_function(recorder *self, bl_value f, bl_value args) {
+    graph *g = self->g;
+    TRY(args = tree_map(admit(args), wrap_input, self));
+    bl_value inputs = tree_map(args, to_input, self), leaves = bl_tree_leaves(inputs);
+    TRY(leaves);
+    g->inputs = value_retain(inputs);
+    for (size_t i = 0; i < item_count(leaves); i++)
+        if (is_tensor(items_of(leaves)[i]))
+            graph_value_of(g, items_of(leaves)[i])->index = i;
+    bl_value result = admit(bl_apply(f, args)), outputs = tree_map(result, to_output, self);
+    TRY(outputs);
+    g->outputs = value_retain(outputs);
+    for (const track *root = self->outside; root; root = root->next_outside) {
+        if (is_none(root->backup))
+            continue;
+        if (!grow_array(&g->writes, g->write_count, sizeof *g->writes))
+            return OUT_OF_MEMORY;
+        g->writes[g->write_count++] = (graph_write){root->first, graph_value_of(g, root->ref)};
+        for (const track *other = self->outside; other; other = other->next_outside)
+            if (other != root && share_memory(other->outside, root->outside))
+                graph_obstruct(g, bl_string("a tensor that is written to has an alias outside"));
+    }
+    is_obstructed(self);
+    return unwrap(&self->base, result);
+}
+
+static void close_recorder(recorder *self, bool undo) {
+    track *tracks = self->tracks;
+    self->g = NULL;
+    level_close(&self->base);
+    for (track *next; tracks; tracks = next) {
+        next = tracks->next;
+        if (undo && !is_none(tracks->backup))
+            undo_writes(tracks);
+        value_release(tracks->outside);
+        value_release(tracks->backup);
+        memory_free(tracks);
+    }
+}
+
+/* A capture that nobody else holds was made by the function, without an op. */
+static void settle_captures(graph *g) {
+    for (size_t i = 0; i < g->value_count; i++) {
+        graph_value *value = g->values[i];
+        if (value->origin != FROM_CAPTURE || !shim_is_last_holder(tensor_of(value->tensor)))
+            continue;
+        bool written = false;
+        for (size_t w = 0; w < g->write_count; w++)
+            written |= g->writes[w].target == value;
+        if (written || !shim_owns_memory(tensor_of(value->tensor)))
+            graph_obstruct(g, bl_string("the function makes a tensor over the host's memory"));
+        value->origin = FROM_CONSTANT;
+    }
+}
+
+/* An unused lookup still fails on a bad index, which is how a function may check one. */
+static void keep_index_checks(graph *g) {
+    static const char lookups[] =
+        " index index_select gather take embedding nll_loss_forward "
+        "nll_loss2d_forward multi_margin_loss multilabel_margin_loss_forward ";
+    for (size_t i = 0; i < g->node_count; i++)
+        for (tensor_walk walk = walk_tensors(g->nodes[i]->op, g->nodes[i]->args);
+             next_tensor(&walk);)
+            g->nodes[i]->effect |=
+                is_among(g->nodes[i]->op->stem, walk.param > 0 ? lookups : " one_hot ");
+}
+
+static bl_value open_recorder(graph *g, recorder **self) {
+    if (!g)
+        return OUT_OF_MEMORY;
+    TRY(runtime_start());
+    level *base;
+    TRY(level_open(&recorder_type, sizeof **self, &base));
+    *self = (recorder *)base;
+    (*self)->g = g;
+    return BL_NONE;
+}
+
+bl_value graph_record(bl_value f, bl_value args, bl_value *result) {
+    if (level_current())
+        return fail("a function cannot be recorded inside %s", level_current()->type->name);
+    bl_value object = graph_new();
+    recorder *self;
+    TRY(open_recorder(graph_of(object), &self));
+    self->detaches = !result && !self->base.outer_modes.grad;
+    bl_scope scope = bl_enter();
+    bl_value given = bl_leave(scope, record_function(self, f, args));
+    close_recorder(self, !result || bl_failed(given));
+    TRY(given);
+    if (result)
+        *result = given;
+    settle_captures(graph_of(object));
+    keep_index_checks(graph_of(object));
+    graph_prune(graph_of(object));
+    return object;
+}
+
+bl_value graph_extend(graph *g, bl_value (*build)(graph *g, void *context), void *context) {
+    recorder *self;
+    TRY(open_recorder(g, &self));
+    self->building = true;
+    bl_scope scope = bl_enter();
+    bl_value refs = bl_leave(scope, tree_map(admit(build(g, context)), to_output, self));
+    if (!bl_failed(refs) && is_obstructed(self))
+        refs = fail("cannot extend the graph: %s", bl_as_string(g->obstacle));
+    close_recorder(self, false);
+    return refs;
+}

@@ -1,0 +1,28 @@
+/* Turns a recorded graph into the operations of an ONNX model. */
+#ifndef ONNX_TRANSLATE_H
+#define ONNX_TRANSLATE_H
+
+#include "graph/graph.h"
+#include "onnx/model.h"
+
+/* Starts zeroed but for the first two members, and lives in the model's scope. */
+typedef struct translation {
+    onnx_model *model;
+    graph *g;
+    bl_value *wires; /* by the id of the graph's value */
+    size_t wire_room;
+    bl_value checked; /* none, or an int64 zero that exists only once all assertions have held */
+    struct problem *problems;
+    const graph_node *current; /* the function's own node that is being translated */
+    int depth;                 /* of definitions within it */
+} translation;
+
+bl_value translate_input(translation *t, const char *name, bl_value ref);
+
+/* Returns none, or one error about all the nodes that cannot be translated. */
+bl_value translate_nodes(translation *t);
+
+/* `value` is a ref, or a tensor to store. */
+bl_value translate_output(translation *t, const char *name, bl_value value);
+
+#endif

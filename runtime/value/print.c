@@ -1,0 +1,224 @@
+/* Values as text: in full for bl_repr, and in brief for messages. */
+#include "dispatch/dispatch.h"
+#include "value/tensor.h"
+
+#include <batchlift/ops.h>
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+/* A tensor with more elements shows only the first and last EDGE along each dim. */
+enum { MOST_ELEMENTS = 200, EDGE = 3, BRIEF_ITEMS = 8, BRIEF_LENGTH = 400, FULL_LENGTH = 1 << 20 };
+
+typedef struct printer {
+    char *text;
+    size_t length, room, limit;
+    bool brief;
+    bl_value failure;
+} printer;
+
+static bool stopped(const printer *p) {
+    return p->length >= p->limit || bl_failed(p->failure);
+}
+
+__attribute__((format(printf, 2, 3))) static void put(printer *p, const char *format, ...) {
+    if (stopped(p))
+        return;
+    va_list args, again;
+    va_start(args, format);
+    va_copy(again, args);
+    size_t needed = p->length + (size_t)vsnprintf(NULL, 0, format, args) + 1;
+    char *text = needed > p->room ? memory_resize(p->text, 2 * needed, 1) : p->text;
+    if (text) {
+        p->room = needed > p->room ? 2 * needed : p->room;
+        p->text = text;
+        p->length += (size_t)vsnprintf(text + p->length, p->room - p->length, format, again);
+    } else {
+        p->failure = OUT_OF_MEMORY;
+    }
+    va_end(again);
+    va_end(args);
+}
+
+static void put_element(printer *p, bl_value element) {
+    double parts[2] = {0};
+    int64_t integer = 0;
+    bool whole = !is_floating(element) && !is_complex(element);
+    p->failure =
+        whole ? bl_read(element, BL_INT64, &integer, 1) : bl_read(element, BL_COMPLEX128, parts, 1);
+    if (bl_same(bl_dtype_of(element), BL_BOOL))
+        put(p, "%s", integer ? "true" : "false");
+    else if (whole && strcmp(dtype_name(element), "uint64") == 0)
+        put(p, "%" PRIu64, (uint64_t)integer);
+    else if (whole)
+        put(p, "%" PRId64, integer);
+    else if (is_complex(element))
+        put(p, "%.6g%+.6gi", parts[0], parts[1]);
+    else
+        put(p, "%.6g", parts[0]);
+}
+
+static void put_elements(printer *p, bl_value tensor, bool abridged, int indent) {
+    if (bl_failed(tensor)) {
+        p->failure = tensor;
+        return;
+    }
+    if (bl_rank(tensor) == 0) {
+        put_element(p, tensor);
+        return;
+    }
+    int64_t size = bl_size(tensor, 0);
+    put(p, "[");
+    for (int64_t i = 0; i < size && !stopped(p); i++) {
+        if (i > 0)
+            put(p, bl_rank(tensor) > 1 ? ",\n%*s" : ", %*s", bl_rank(tensor) > 1 ? indent : 0, "");
+        if (abridged && i == EDGE && size > (int64_t)2 * EDGE) {
+            put(p, "...");
+            i = size - EDGE - 1;
+        } else {
+            put_elements(p, bl_select(tensor, 0, i), abridged, indent + 1);
+        }
+    }
+    put(p, "]");
+}
+
+typedef struct tensor_job {
+    printer *printer;
+    bl_value plain;
+} tensor_job;
+
+static bl_value put_plain(void *context) {
+    const tensor_job *job = context;
+    put(job->printer, bl_rank(job->plain) > 1 ? "\n" : " ");
+    put_elements(job->printer, job->plain, bl_numel(job->plain) > MOST_ELEMENTS, 1);
+    return job->printer->failure;
+}
+
+static void put_tensor(printer *p, bl_value tensor) {
+    shim_meta meta = meta_of(tensor);
+    put(p, "%s[", dtype_name(tensor));
+    for (int i = 0; i < meta.rank; i++)
+        put(p, "%s%" PRId64, i ? ", " : "", meta.sizes[i]);
+    put(p, "]");
+    const char *device = meta.device_type ? shim_device_name(tensor_of(tensor)) : NULL;
+    if (device)
+        put(p, " on %s", device);
+    bl_value plain = unwrap_fully(tensor);
+    if (meta_of(plain).rank > meta.rank)
+        put(p, p->brief ? " per example" : " per example; all examples:");
+    if (!p->brief && meta.dense && bl_numel(plain) > 0 && !(device && !strcmp(device, "meta")) &&
+        !stopped(p))
+        p->failure = run_unseen(put_plain, &(tensor_job){p, plain});
+}
+
+static void put_value(printer *p, bl_value value);
+
+static void put_container(printer *p, bl_value container) {
+    bool tuple = is_tuple(container);
+    size_t count = item_count(container);
+    put(p, tuple ? "(" : "{");
+    for (size_t i = 0; i < count && !stopped(p); i++) {
+        put(p, "%s", i ? ", " : "");
+        if (p->brief && i == BRIEF_ITEMS) {
+            put(p, "and %zu more", count - i);
+            break;
+        }
+        if (!tuple)
+            put(p, "\"%s\": ", bl_as_string(bl_key_at(container, i)));
+        put_value(p, items_of(container)[i]);
+    }
+    put(p, "%s", !tuple ? "}" : count == 1 ? ",)" : ")");
+}
+
+static void put_number(printer *p, bl_value value) {
+    shim_value number = number_for_shim(value);
+    char digits[32];
+    if (number.type == SHIM_BOOL) {
+        put(p, "%s", number.integer ? "true" : "false");
+    } else if (number.type == SHIM_INT) {
+        put(p, "%" PRId64, number.integer);
+    } else if (number.type == SHIM_COMPLEX) {
+        put(p, "%.15g%+.15gi", number.number[0], number.number[1]);
+    } else {
+        snprintf(digits, sizeof digits, "%.15g", number.number[0]);
+        put(p, "%s%s", digits, strpbrk(digits, ".,en") ? "" : ".0");
+    }
+}
+
+static void put_value(printer *p, bl_value value) {
+    bool exact = false;
+    const op_record *op = op_of_function(value, &exact);
+    switch (bl_kind_of(value)) {
+    case BL_KIND_ERROR:
+        put(p, "error: %s", bl_message(value));
+        break;
+    case BL_KIND_NONE:
+        put(p, "none");
+        break;
+    case BL_KIND_STRING:
+        put(p, "\"%s\"", bl_as_string(value));
+        break;
+    case BL_KIND_DTYPE:
+        put(p, "%s", dtype_name(value));
+        break;
+    case BL_KIND_TENSOR:
+        put_tensor(p, value);
+        break;
+    case BL_KIND_TUPLE:
+    case BL_KIND_DICT:
+        put_container(p, value);
+        break;
+    case BL_KIND_FUNCTION:
+        put(p, "%s%s", op ? "the op " : "a function", !op ? "" : exact ? op->name : op->stem);
+        break;
+    case BL_KIND_OPAQUE:
+        put(p, "an opaque object");
+        break;
+    default:
+        put_number(p, value);
+    }
+}
+
+static bl_value printed(bl_value value, bool brief) {
+    bl_scope scope = bl_enter();
+    printer p = {.limit = brief ? BRIEF_LENGTH : FULL_LENGTH, .brief = brief};
+    put_value(&p, value);
+    bl_value text = bl_failed(p.failure) ? p.failure
+                                         : format_string("%.*s%s", (int)p.limit, p.text,
+                                                         p.length >= p.limit ? "..." : "");
+    memory_free(p.text);
+    return bl_leave(scope, text);
+}
+
+const char *describe(bl_value value) {
+    bl_value text = printed(value, true);
+    return bl_failed(text) ? "a value" : bl_as_string(text);
+}
+
+bl_value bl_repr(bl_value value) {
+    return printed(value, false);
+}
+
+void bl_print(bl_value value) {
+    bl_scope scope = bl_enter();
+    bl_value text = bl_repr(value);
+    puts(bl_failed(text) ? bl_message(text) : bl_as_string(text));
+    bl_leave(scope, BL_NONE);
+}
+
+const char *describe_call(const op_record *op, const bl_value *bound) {
+    printer p = {.limit = FULL_LENGTH, .brief = true};
+    put(&p, "%s(", op->name);
+    const char *separator = "";
+    for (int i = 0; i < op->param_count; i++) {
+        if (bl_same(bound[i], op->params[i].default_value))
+            continue;
+        put(&p, "%s%s: %s", separator, op->params[i].name, describe(bound[i]));
+        separator = ", ";
+    }
+    put(&p, ")");
+    bl_value text = bl_failed(p.failure) ? p.failure : bl_string(p.text);
+    memory_free(p.text);
+    return bl_failed(text) ? op->name : bl_as_string(text);
+}
