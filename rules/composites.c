@@ -7,15 +7,6 @@
 
 #include <batchlift/ops.h>
 #include <math.h>
-#include <string.h>
-
-/* For reading the arguments by name. */
-static void read_call(batch_call *c, const op_record *op, const bl_value *bound) {
-    memset(c, 0, offsetof(batch_call, args));
-    memcpy(c->args, bound, (size_t)op->param_count * sizeof *bound);
-    c->op = op;
-    c->given = c->args;
-}
 
 static bl_value by_kernel(const op_record *op, const bl_value *bound) {
     return call_libtorch(op, bound, SHIM_ENTER_COMPOSITE);
@@ -24,8 +15,8 @@ static bl_value by_kernel(const op_record *op, const bl_value *bound) {
 /* Label smoothing selects the labels by a mask, which has no fixed shape, unless the class weights
  * are a wrapper. A copy made at this level is one. */
 static bl_value cross_entropy(const op_record *op, const bl_value *bound) {
-    batch_call c;
-    read_call(&c, op, bound);
+    op_call c;
+    op_call_init(&c, op, bound);
     bl_value weight = arg(&c, "weight");
     if (is_tensor(weight) && !cell_of(weight) && arg_float(&c, "label_smoothing") > 0) {
         TRY(weight = bl_clone(weight));
@@ -53,7 +44,7 @@ static bool needs_dropout_mask(void) {
 
 /* It saves what its backward needs only if the query, the key or the value that it sees requires
  * grad, which a wrapper says for its own level alone. */
-static bool hides_derivative(const batch_call *c) {
+static bool hides_derivative(const op_call *c) {
     static const char *const names[] = {"query", "key", "value"};
     for (size_t i = 0; i < COUNT_OF(names); i++)
         if (shim_requires_grad(tensor_of(arg(c, names[i]))))
@@ -64,8 +55,8 @@ static bool hides_derivative(const batch_call *c) {
 static bl_value attention(const op_record *op, const bl_value *bound) {
     if (meta_of(bound[0]).device_type != SHIM_CUDA)
         return by_kernel(op, bound);
-    batch_call c;
-    read_call(&c, op, bound);
+    op_call c;
+    op_call_init(&c, op, bound);
     if (!hides_derivative(&c) && (arg_float(&c, "dropout_p") == 0 || !needs_dropout_mask()))
         return by_kernel(op, bound);
     bl_value mask = arg(&c, "attn_mask"), dropout = arg(&c, "dropout_p");
@@ -83,15 +74,15 @@ static bl_value attention(const op_record *op, const bl_value *bound) {
 
 /* On CUDA libtorch goes to cuDNN, looking at the weights' addresses. That has a first derivative
  * for the whole batch, in training, and nothing else. */
-static bool suits_cudnn(const batch_call *c) {
+static bool suits_cudnn(const op_call *c) {
     const derivative_level *only = as_derivative(level_current());
     return only && !only->forward && !only->base.parent && arg_int(c, "train") &&
            arg_float(c, "dropout") == 0;
 }
 
 static bl_value recurrent_layers(const op_record *op, const bl_value *bound) {
-    batch_call c;
-    read_call(&c, op, bound);
+    op_call c;
+    op_call_init(&c, op, bound);
     if (meta_of(bound[0]).device_type != SHIM_CUDA || suits_cudnn(&c))
         return by_kernel(op, bound);
     recurrence layers = recurrence_of_layers(&c);

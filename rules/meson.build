@@ -39,6 +39,7 @@ rules_sources = files(
     'batching/sorting.c',
     'batching/special.c',
     'batching/views.c',
+    'common.c',
     'composites.c',
     'derivatives/cuda.c',
     'derivatives/embedding.c',
@@ -53,6 +54,8 @@ rules_sources = files(
     'derivatives/special.c',
     'derivatives/windows.c',
     'extras/elementwise.c',
+    'factors/terms.c',
+    'facts.c',
     'lowering/pointwise.c',
     'lowering/products.c',
     'lowering/views.c',
@@ -71,6 +74,7 @@ rules_sources = files(
     'onnx/reduction.c',
     'onnx/resampling.c',
     'onnx/shapes.c',
+    'views.c',
 )
 
 rules_lib = static_library(

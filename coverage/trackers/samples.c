@@ -5,6 +5,7 @@
 
 #include "coverage/command/files.h"
 #include "coverage/trackers/draw.h"
+#include "dispatch/dispatch.h"
 
 #include "io/file.h"
 

@@ -65,15 +65,6 @@ bl_value unused_result(const batch_call *c, size_t index, bl_value dtype) {
     return bl_zeros(is_none(shape) ? BL_TUPLE(0) : shape, dtype, BL_NONE, bl_device_of(c->args[0]));
 }
 
-bl_value require_all(bl_value condition, const char *message) {
-    bl_value holds = bl_all_default(condition);
-    int device = meta_of(holds).device_type;
-    /* An assertion that fails on a GPU takes the process's CUDA context with it. */
-    if (device != SHIM_CPU && device != SHIM_META)
-        holds = bl_to(holds, "cpu", BL_BOOL);
-    return bl__assert_async_msg(holds, message);
-}
-
 bl_value batch_without_elements(batch_call *c) {
     FOR_TENSOR_PARAMS(i, c) {
         if (mapped_at(c, i))

@@ -2,6 +2,7 @@
 #ifndef RULES_BATCHING_KINDS_H
 #define RULES_BATCHING_KINDS_H
 
+#include "../common.h"
 #include "vmap/batching.h"
 
 #include <batchlift/ops.h>
@@ -69,8 +70,5 @@ bl_value batch_without_elements(batch_call *c);
 /* In a definition: zeros in place of the `index`th result, which only the op's own backward kernel
  * reads. They are empty where the result's shape is not known. */
 bl_value unused_result(const batch_call *c, size_t index, bl_value dtype);
-
-/* Fails unless all of `condition` is true. On a GPU it waits for the answer. */
-bl_value require_all(bl_value condition, const char *message);
 
 #endif

@@ -120,7 +120,7 @@ static bl_value read_sizes(bl_value sizes) {
     return items ? bl_tuple(count, items) : OUT_OF_MEMORY;
 }
 
-recurrence recurrence_of_layers(const batch_call *c) {
+recurrence recurrence_of_layers(const op_call *c) {
     static const char *const stems[] = {"rnn_relu", "rnn_tanh", "lstm", "gru"};
     cell_kind kind = CELL_RELU;
     while (kind < CELL_GRU && strcmp(c->op->stem, stems[kind]) != 0)

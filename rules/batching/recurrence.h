@@ -2,7 +2,8 @@
 #ifndef RULES_BATCHING_RECURRENCE_H
 #define RULES_BATCHING_RECURRENCE_H
 
-#include "vmap/batching.h"
+#include "dispatch/dispatch.h"
+#include "value/tensor.h"
 
 /* As cuDNN numbers them. */
 typedef enum cell_kind { CELL_RELU, CELL_TANH, CELL_LSTM, CELL_GRU } cell_kind;
@@ -21,7 +22,7 @@ typedef struct recurrence {
 } recurrence;
 
 /* From a call of lstm, gru, rnn_tanh or rnn_relu. */
-recurrence recurrence_of_layers(const batch_call *c);
+recurrence recurrence_of_layers(const op_call *c);
 
 /* Gives (output, hidden, memory). */
 bl_value run_recurrence(const recurrence *r);

@@ -1,6 +1,7 @@
 #include "kinds.h"
 
 #include "autodiff/saved.h"
+#include "vmap/batching.h"
 
 static const derivative_call *whole(const op_call *c) {
     return (const derivative_call *)c;
@@ -108,8 +109,7 @@ bl_value derive_by_definition(op_call *c) {
 }
 
 bl_value batching_definition(op_call *c) {
-    c->rule = batch_rule_of(c->op);
-    return c->rule->run(c);
+    return run_batching_definition(c);
 }
 
 bl_value through_base(op_call *c) {
@@ -140,9 +140,10 @@ static bl_value with_tangents(op_call *c, bl_value (*work)(void *call)) {
 }
 
 static bl_value result_and_tangent(void *call) {
-    bl_value result = forward(call);
+    op_call *c = call;
+    bl_value result = forward(c);
     TRY(result);
-    return BL_TUPLE(BL_TUPLE(result), BL_TUPLE(whole(call)->rule->formula(call)));
+    return BL_TUPLE(BL_TUPLE(result), BL_TUPLE(whole(c)->rule->formula(c)));
 }
 
 bl_value derive_by_tangent(op_call *c) {
@@ -216,7 +217,8 @@ bl_value with_pullback(op_call *c, size_t count, bl_value (*work)(void *call),
 /* Slopes ------------------------------------------------------------------------------------- */
 
 static bl_value result_and_slope(void *call) {
-    return BL_TUPLE(BL_TUPLE(forward(call)), whole(call)->rule->formula(call));
+    op_call *c = call;
+    return BL_TUPLE(BL_TUPLE(forward(c)), whole(c)->rule->formula(c));
 }
 
 static bl_value result_and_scaled_tangent(void *call) {

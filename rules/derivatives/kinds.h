@@ -3,7 +3,6 @@
 #define RULES_DERIVATIVES_KINDS_H
 
 #include "autodiff/derivative_rule.h"
-#include "vmap/batch_level.h"
 
 #include <batchlift/ops.h>
 

@@ -141,12 +141,13 @@ static bool weights_vary(const op_call *c) {
 static bool is_layer_on_vector(const op_call *c) {
     bl_value input = arg(c, "input"), bias = arg(c, "bias");
     return !beyond_plain_reverse(c) && is_floating(input) && bl_rank(input) == 1 &&
-           example_rank(c, "weight") == 2 && meta_of(arg(c, "weight")).dense &&
+           meta_of(arg(c, "weight")).rank == 2 && meta_of(arg(c, "weight")).dense &&
            (is_none(bias) || (bl_rank(bias) == 1 && dtype_code(bias) == dtype_code(input)));
 }
 
 static bl_value layer_forward(void *call) {
-    return BL_TUPLE(BL_TUPLE(forward(call)), BL_TUPLE(arg(call, "input"), arg(call, "weight")));
+    const op_call *c = call;
+    return BL_TUPLE(BL_TUPLE(forward(c)), BL_TUPLE(arg(c, "input"), arg(c, "weight")));
 }
 
 static bl_value layer_pullback(bl_value saved, bl_value args) {

@@ -105,7 +105,8 @@ static bl_value ldexp_tangent(op_call *c) {
 }
 
 static bl_value ldexp_and_exponent(void *call) {
-    return BL_TUPLE(BL_TUPLE(forward(call)), arg(call, "other"));
+    const op_call *c = call;
+    return BL_TUPLE(BL_TUPLE(forward(c)), arg(c, "other"));
 }
 
 static bl_value ldexp_pullback(bl_value exponent, bl_value args) {

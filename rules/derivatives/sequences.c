@@ -101,19 +101,23 @@ static bl_value attention_backward(op_call *c) {
 /* oneDNN's layer takes its tensors first, in the order in which its backward gives gradients. */
 enum { LSTM_TENSORS = 7 };
 
-/* `saved` is (the layer's tensors, its output, reverse, has_biases). */
-static bl_value lstm_pullback(bl_value saved, bl_value args) {
+typedef struct saved_layer {
+    bl_value tensors, output, reverse, has_biases;
+} saved_layer;
+
+static bl_value lstm_pullback(bl_value state, bl_value args) {
+    saved_layer saved = UNPACK(saved_layer, state);
     static const char *const cotangents[] = {"grad_output", "grad_hy", "grad_cy"};
     op_call backward = {.op = op_named("mkldnn_rnn_layer_backward")};
     for (size_t i = 0; i < LSTM_TENSORS; i++) {
-        backward.args[i] = bl_at(bl_at(saved, 0), i);
+        backward.args[i] = bl_at(saved.tensors, i);
     }
     for (size_t i = 0; i < COUNT_OF(cotangents); i++) {
         set_arg(&backward, cotangents[i], bl_at(bl_at(args, 0), i));
     }
-    set_arg(&backward, "output", bl_at(saved, 1));
-    set_arg(&backward, "reverse", bl_at(saved, 2));
-    set_arg(&backward, "has_biases", bl_at(saved, 3));
+    set_arg(&backward, "output", saved.output);
+    set_arg(&backward, "reverse", saved.reverse);
+    set_arg(&backward, "has_biases", saved.has_biases);
     return batching_definition(&backward);
 }
 
@@ -122,8 +126,8 @@ static bl_value lstm_forward(void *call) {
     op_call *c = call;
     bl_value results = forward(c);
     bl_value tensors = bl_tree_map(bl_op("clone"), BL_TUPLE(bl_tuple(LSTM_TENSORS, c->args)));
-    return BL_TUPLE(results, BL_TUPLE(tensors, bl_clone(bl_at(results, 0)), arg(c, "reverse"),
-                                      arg(c, "has_biases")));
+    return BL_TUPLE(results, PACK(saved_layer, tensors, bl_clone(bl_at(results, 0)),
+                                  arg(c, "reverse"), arg(c, "has_biases")));
 }
 
 /* libtorch's backward forms the weights' gradients step by step, which for every example costs far

@@ -2,7 +2,7 @@
  */
 #include "kinds.h"
 
-#include "../batching/kinds.h"
+#include "../common.h"
 
 #include <string.h>
 

@@ -5,9 +5,6 @@
 #include <math.h>
 #include <string.h>
 
-/* A sum that adds more numbers than this, one after another, is left to libtorch's cascade. */
-enum { LONGEST_SUM = 8192 };
-
 static bool has_dtype(bl_value ref, bl_value dtype) {
     return dtype_code(ref) == dtype_code(dtype);
 }
@@ -45,11 +42,11 @@ static bool apply_formula(lowering *l, bl_value dtype, const char *text) {
 }
 
 static bool arithmetic(lowering *l) {
-    return apply_formula(l, BL_FLOAT32, l->detail);
+    return apply_formula(l, BL_FLOAT32, l->rule->text);
 }
 
 static bool logic(lowering *l) {
-    return apply_formula(l, BL_BOOL, l->detail);
+    return apply_formula(l, BL_BOOL, l->rule->text);
 }
 
 /* With no float32 tensor, libtorch compares in another type. */
@@ -81,7 +78,7 @@ static bool clamp(lowering *l) {
 #define GELU_TANH(x) "tanh(0.7978845608 * (" x " + 0.044715 * (" x " * " x ") * " x "))"
 
 static bool is_exact_gelu(const lowering *l) {
-    return strcmp(bl_as_string(node_argument(l->node, "approximate")), "none") == 0;
+    return strcmp(bl_as_string(arg(l->node, "approximate")), "none") == 0;
 }
 
 static bool gelu(lowering *l) {
@@ -102,12 +99,12 @@ static bool gelu_backward(lowering *l) {
 enum { REDUCTION_NONE, REDUCTION_MEAN };
 
 static bool squared_error(lowering *l) {
-    return integer_argument(l, "reduction") == REDUCTION_NONE && arithmetic(l);
+    return arg_int(l->node, "reduction") == REDUCTION_NONE && arithmetic(l);
 }
 
 static bool squared_error_backward(lowering *l) {
     strided self = tensor_argument(l, 1), shape = strided_shape(result_ref(l, 0));
-    double count = integer_argument(l, "reduction") == REDUCTION_MEAN ? (double)count_of(&self) : 1;
+    double count = arg_int(l->node, "reduction") == REDUCTION_MEAN ? (double)count_of(&self) : 1;
     if (!takes_floats(l) || count_of(&self) != count_of(&shape))
         return false;
     return set_result(l, 0,
@@ -117,22 +114,11 @@ static bool squared_error_backward(lowering *l) {
 
 /* The bits of the dims that the node reduces; with none listed, all of them. */
 static unsigned reduced_dims(const lowering *l, int rank) {
-    dims listed = dims_of(node_takes(l->node, "dim") ? node_argument(l->node, "dim") : BL_NONE);
+    dims listed = dims_of(takes(l->node, "dim") ? arg(l->node, "dim") : BL_NONE);
     unsigned over = listed.count ? 0 : ~0U;
     for (int i = 0; i < listed.count; i++)
         over |= 1U << wrap_dim(listed.at[i], rank);
     return over;
-}
-
-bool sums_accurately(const plan *p, const strided *x, unsigned over) {
-    strided real = behind_copies(p, x);
-    int64_t length = 1, together = 1; /* neighbours in memory are summed a tile at a time */
-    for (int d = 0; d < x->rank; d++) {
-        length *= over >> d & 1 ? x->sizes[d] : 1;
-        if (over >> d & 1 && real.strides[d] == 1)
-            together = x->sizes[d] < TILE ? x->sizes[d] : TILE;
-    }
-    return length / together <= LONGEST_SUM;
 }
 
 /* `before` and `after` are formulas; in the second, b is the number of elements combined. */
@@ -148,7 +134,7 @@ static bool reduce(lowering *l, const char *before, opcode combine, const char *
 }
 
 static bool sum(lowering *l) {
-    return reduce(l, NULL, OP_ADD, l->detail);
+    return reduce(l, NULL, OP_ADD, l->rule->text);
 }
 
 static bool maximum(lowering *l) {
@@ -160,7 +146,7 @@ static bool minimum(lowering *l) {
 }
 
 static bool norm(lowering *l) {
-    double order = bl_as_float(node_argument(l->node, "ord"));
+    double order = bl_as_float(arg(l->node, "ord"));
     strided x = tensor_argument(l, 0);
     if (count_of(&x) == bl_numel(result_ref(l, 0))) /* libtorch does not square a lone element */
         return false;
@@ -172,82 +158,82 @@ static bool norm(lowering *l) {
 #define SIGMOID(x) "(1 / (1 + exp(-" x ")))"
 
 /* clang-format off */
-const lowering_entry pointwise_lowerings[] = {
-    {"add.Tensor",          arithmetic, "a + c * b"},
-    {"add.Scalar",          arithmetic, "a + c * b"},
-    {"sub.Tensor",          arithmetic, "a - c * b"},
-    {"sub.Scalar",          arithmetic, "a - c * b"},
-    {"rsub.Tensor",         arithmetic, "b - c * a"},
-    {"rsub.Scalar",         arithmetic, "b - c * a"},
-    {"mul.Tensor",          arithmetic, "a * b"},
-    {"mul.Scalar",          arithmetic, "a * b"},
-    {"div.Tensor",          arithmetic, "a / b"},
-    {"div.Scalar",          arithmetic, "a / b"},
-    {"addcmul",             arithmetic, "a + d * b * c"},
-    {"addcdiv",             arithmetic, "a + d * b / c"},
-    {"neg",                 arithmetic, "-a"},
-    {"abs",                 arithmetic, "abs(a)"},
-    {"sign",                arithmetic, "(0 < a) - (a < 0)"},
-    {"sgn",                 arithmetic, "(0 < a) - (a < 0)"},
-    {"reciprocal",          arithmetic, "1 / a"},
-    {"sqrt",                arithmetic, "sqrt(a)"},
-    {"rsqrt",               arithmetic, "1 / sqrt(a)"},
-    {"exp",                 arithmetic, "exp(a)"},
-    {"log",                 arithmetic, "log(a)"},
-    {"maximum",             arithmetic, "max(a, b)"},
-    {"minimum",             arithmetic, "min(a, b)"},
-    {"clamp_min",           arithmetic, "max(a, b)"},
-    {"clamp_max",           arithmetic, "min(a, b)"},
-    {"where.self",          arithmetic, "where(a, b, c)"},
-    {"masked_fill.Scalar",  arithmetic, "where(b, c, a)"},
-    {"masked_fill.Tensor",  arithmetic, "where(b, c, a)"},
-    {"relu",                arithmetic, "max(a, 0)"},
-    {"threshold_backward",  arithmetic, "where(b <= c, 0, a)"},
-    {"leaky_relu",          arithmetic, "where(0 < a, a, a * b)"},
-    {"leaky_relu_backward", arithmetic, "where(0 < b, a, a * c)"},
-    {"hardtanh",            arithmetic, "min(max(a, b), c)"},
-    {"tanh",                arithmetic, "tanh(a)"},
-    {"tanh_backward",       arithmetic, "a * (1 - b * b)"},
-    {"sigmoid",             arithmetic, SIGMOID("a")},
-    {"sigmoid_backward",    arithmetic, "a * (1 - b) * b"},
-    {"silu",                arithmetic, "a / (1 + exp(-a))"},
-    {"silu_backward",       arithmetic, "a * " SIGMOID("b") " * (1 + b * (1 - " SIGMOID("b") "))"},
-    {"native_dropout_backward", arithmetic, "a * b * c"},
-    {"pow.Tensor_Scalar",   power},
-    {"clamp",               clamp},
-    {"clamp.Tensor",        clamp},
-    {"gelu",                gelu},
-    {"gelu_backward",       gelu_backward},
-    {"mse_loss",            squared_error, "(a - b) * (a - b)"},
-    {"mse_loss_backward",   squared_error_backward},
+static const lowering_entry table[] = {
+    {"add.Tensor",          {arithmetic, "a + c * b"}},
+    {"add.Scalar",          {arithmetic, "a + c * b"}},
+    {"sub.Tensor",          {arithmetic, "a - c * b"}},
+    {"sub.Scalar",          {arithmetic, "a - c * b"}},
+    {"rsub.Tensor",         {arithmetic, "b - c * a"}},
+    {"rsub.Scalar",         {arithmetic, "b - c * a"}},
+    {"mul.Tensor",          {arithmetic, "a * b"}},
+    {"mul.Scalar",          {arithmetic, "a * b"}},
+    {"div.Tensor",          {arithmetic, "a / b"}},
+    {"div.Scalar",          {arithmetic, "a / b"}},
+    {"addcmul",             {arithmetic, "a + d * b * c"}},
+    {"addcdiv",             {arithmetic, "a + d * b / c"}},
+    {"neg",                 {arithmetic, "-a"}},
+    {"abs",                 {arithmetic, "abs(a)"}},
+    {"sign",                {arithmetic, "(0 < a) - (a < 0)"}},
+    {"sgn",                 {arithmetic, "(0 < a) - (a < 0)"}},
+    {"reciprocal",          {arithmetic, "1 / a"}},
+    {"sqrt",                {arithmetic, "sqrt(a)"}},
+    {"rsqrt",               {arithmetic, "1 / sqrt(a)"}},
+    {"exp",                 {arithmetic, "exp(a)"}},
+    {"log",                 {arithmetic, "log(a)"}},
+    {"maximum",             {arithmetic, "max(a, b)"}},
+    {"minimum",             {arithmetic, "min(a, b)"}},
+    {"clamp_min",           {arithmetic, "max(a, b)"}},
+    {"clamp_max",           {arithmetic, "min(a, b)"}},
+    {"where.self",          {arithmetic, "where(a, b, c)"}},
+    {"masked_fill.Scalar",  {arithmetic, "where(b, c, a)"}},
+    {"masked_fill.Tensor",  {arithmetic, "where(b, c, a)"}},
+    {"relu",                {arithmetic, "max(a, 0)"}},
+    {"threshold_backward",  {arithmetic, "where(b <= c, 0, a)"}},
+    {"leaky_relu",          {arithmetic, "where(0 < a, a, a * b)"}},
+    {"leaky_relu_backward", {arithmetic, "where(0 < b, a, a * c)"}},
+    {"hardtanh",            {arithmetic, "min(max(a, b), c)"}},
+    {"tanh",                {arithmetic, "tanh(a)"}},
+    {"tanh_backward",       {arithmetic, "a * (1 - b * b)"}},
+    {"sigmoid",             {arithmetic, SIGMOID("a")}},
+    {"sigmoid_backward",    {arithmetic, "a * (1 - b) * b"}},
+    {"silu",                {arithmetic, "a / (1 + exp(-a))"}},
+    {"silu_backward",       {arithmetic, "a * " SIGMOID("b") " * (1 + b * (1 - " SIGMOID("b") "))"}},
+    {"native_dropout_backward", {arithmetic, "a * b * c"}},
+    {"pow.Tensor_Scalar",   {power}},
+    {"clamp",               {clamp}},
+    {"clamp.Tensor",        {clamp}},
+    {"gelu",                {gelu}},
+    {"gelu_backward",       {gelu_backward}},
+    {"mse_loss",            {squared_error, "(a - b) * (a - b)"}},
+    {"mse_loss_backward",   {squared_error_backward}},
 
-    {"eq.Tensor",           comparison, "a == b"},
-    {"eq.Scalar",           comparison, "a == b"},
-    {"ne.Tensor",           comparison, "a != b"},
-    {"ne.Scalar",           comparison, "a != b"},
-    {"lt.Tensor",           comparison, "a < b"},
-    {"lt.Scalar",           comparison, "a < b"},
-    {"le.Tensor",           comparison, "a <= b"},
-    {"le.Scalar",           comparison, "a <= b"},
-    {"gt.Tensor",           comparison, "b < a"},
-    {"gt.Scalar",           comparison, "b < a"},
-    {"ge.Tensor",           comparison, "b <= a"},
-    {"ge.Scalar",           comparison, "b <= a"},
-    {"isnan",               logic, "a != a"},
-    {"logical_not",         logic, "a == 0"},
-    {"logical_and",         logic, "(a != 0) * (b != 0)"},
-    {"logical_or",          logic, "max(a != 0, b != 0)"},
-    {"bitwise_not",         logic, "a == 0"},
-    {"bitwise_and.Tensor",  logic, "a * b"},
-    {"bitwise_or.Tensor",   logic, "max(a, b)"},
+    {"eq.Tensor",           {comparison, "a == b"}},
+    {"eq.Scalar",           {comparison, "a == b"}},
+    {"ne.Tensor",           {comparison, "a != b"}},
+    {"ne.Scalar",           {comparison, "a != b"}},
+    {"lt.Tensor",           {comparison, "a < b"}},
+    {"lt.Scalar",           {comparison, "a < b"}},
+    {"le.Tensor",           {comparison, "a <= b"}},
+    {"le.Scalar",           {comparison, "a <= b"}},
+    {"gt.Tensor",           {comparison, "b < a"}},
+    {"gt.Scalar",           {comparison, "b < a"}},
+    {"ge.Tensor",           {comparison, "b <= a"}},
+    {"ge.Scalar",           {comparison, "b <= a"}},
+    {"isnan",               {logic, "a != a"}},
+    {"logical_not",         {logic, "a == 0"}},
+    {"logical_and",         {logic, "(a != 0) * (b != 0)"}},
+    {"logical_or",          {logic, "max(a != 0, b != 0)"}},
+    {"bitwise_not",         {logic, "a == 0"}},
+    {"bitwise_and.Tensor",  {logic, "a * b"}},
+    {"bitwise_or.Tensor",   {logic, "max(a, b)"}},
 
-    {"sum",                 sum},
-    {"sum.dim_IntList",     sum},
-    {"mean",                sum, "a / b"},
-    {"mean.dim",            sum, "a / b"},
-    {"amax",                maximum},
-    {"amin",                minimum},
-    {"linalg_vector_norm",  norm},
-    {NULL},
+    {"sum",                 {sum}},
+    {"sum.dim_IntList",     {sum}},
+    {"mean",                {sum, "a / b"}},
+    {"mean.dim",            {sum, "a / b"}},
+    {"amax",                {maximum}},
+    {"amin",                {minimum}},
+    {"linalg_vector_norm",  {norm}},
 };
 /* clang-format on */
+LOWERING_RULES(table);

@@ -34,8 +34,8 @@ static bool lower_product(lowering *l) {
         view_shaped(l->plan, add_matrix_product(l->plan, a, b), shape.rank, shape.sizes);
     if (!adds)
         return set_result(l, 0, result);
-    double beta = bl_as_float(node_argument(l->node, "beta"));
-    double alpha = bl_as_float(node_argument(l->node, "alpha"));
+    double beta = bl_as_float(arg(l->node, "beta"));
+    double alpha = bl_as_float(arg(l->node, "alpha"));
     return alpha != 0 && set_result(l, 0,
                                     FORMULA(l->plan, beta == 0 ? "c * a" : "c * a + d * b", result,
                                             tensor_argument(l, 0), number(alpha), number(beta)));
@@ -53,13 +53,13 @@ static strided flipped(strided x) {
 }
 
 static bool read_attention(const lowering *l, attention *a) {
-    bl_value scale = node_argument(l->node, "scale");
-    a->queries = tensor_for(l, node_argument(l->node, "query"));
-    a->keys = tensor_for(l, node_argument(l->node, "key"));
-    a->values = tensor_for(l, node_argument(l->node, "value"));
+    bl_value scale = arg(l->node, "scale");
+    a->queries = tensor_for(l, arg(l->node, "query"));
+    a->keys = tensor_for(l, arg(l->node, "key"));
+    a->values = tensor_for(l, arg(l->node, "value"));
     int64_t features = a->queries.sizes[FEATURES];
     a->scale = number(is_none(scale) ? 1 / sqrt((double)features) : bl_as_float(scale));
-    return takes_floats(l) && is_none(node_argument(l->node, "attn_mask")) &&
+    return takes_floats(l) && is_none(arg(l->node, "attn_mask")) &&
            a->queries.sizes[0] == a->keys.sizes[0] && a->queries.sizes[1] == a->keys.sizes[1] &&
            a->keys.sizes[TOKENS] <= SCORES_PER_ELEMENT * features;
 }
@@ -68,7 +68,7 @@ static bool read_attention(const lowering *l, attention *a) {
 static strided scores_of(lowering *l, const attention *a) {
     plan *p = l->plan;
     strided scores = add_matrix_product(p, a->keys, flipped(a->queries));
-    if (!integer_argument(l, "is_causal"))
+    if (!arg_int(l->node, "is_causal"))
         return FORMULA(p, "a * b", scores, a->scale);
     strided hidden = add_tensor(p, dtype_code(BL_FLOAT32), 2, scores.sizes + TOKENS);
     bl_value ones = bl_ones(BL_TUPLE(hidden.sizes[0], hidden.sizes[1]), BL_FLOAT32, BL_NONE, "cpu");
@@ -99,8 +99,8 @@ static bool lower_attention_backward(lowering *l) {
     attention a;
     if (!read_attention(l, &a))
         return false;
-    strided given = tensor_argument(l, 0), out = tensor_for(l, node_argument(l->node, "out"));
-    strided log_total = view_unsqueezed(tensor_for(l, node_argument(l->node, "logsumexp")), TOKENS);
+    strided given = tensor_argument(l, 0), out = tensor_for(l, arg(l->node, "out"));
+    strided log_total = view_unsqueezed(tensor_for(l, arg(l->node, "logsumexp")), TOKENS);
     strided weights = FORMULA(p, "exp(a - b)", scores_of(l, &a), log_total);
     strided mean = flipped(add_reduction(p, OP_ADD, FORMULA(p, "a * b", given, out), LAST));
     strided by_score = FORMULA(p, "a * (b - c) * d", weights,
@@ -111,16 +111,16 @@ static bool lower_attention_backward(lowering *l) {
 }
 
 /* clang-format off */
-const lowering_entry product_lowerings[] = {
-    {"dot",     lower_product},
-    {"mv",      lower_product},
-    {"mm",      lower_product},
-    {"bmm",     lower_product},
-    {"addmv",   lower_product},
-    {"addmm",   lower_product},
-    {"baddbmm", lower_product},
-    {"_scaled_dot_product_flash_attention_for_cpu",          lower_attention},
-    {"_scaled_dot_product_flash_attention_for_cpu_backward", lower_attention_backward},
-    {NULL},
+static const lowering_entry table[] = {
+    {"dot",     {lower_product}},
+    {"mv",      {lower_product}},
+    {"mm",      {lower_product}},
+    {"bmm",     {lower_product}},
+    {"addmv",   {lower_product}},
+    {"addmm",   {lower_product}},
+    {"baddbmm", {lower_product}},
+    {"_scaled_dot_product_flash_attention_for_cpu",          {lower_attention}},
+    {"_scaled_dot_product_flash_attention_for_cpu_backward", {lower_attention_backward}},
 };
 /* clang-format on */
+LOWERING_RULES(table);

@@ -1,114 +1,14 @@
 /* Views become strides, and ops that only move elements become copies. */
 #include "compile/lower.h"
-
-#include <string.h>
-
-int64_t count_of(const strided *x) {
-    int64_t count = 1;
-    for (int d = 0; d < x->rank; d++)
-        count *= x->sizes[d];
-    return count;
-}
-
-strided strided_shape(bl_value ref) {
-    shim_meta meta = meta_of(ref);
-    strided shape = {.rank = meta.rank};
-    for (int d = 0; d < meta.rank; d++)
-        shape.sizes[d] = meta.sizes[d];
-    return shape;
-}
-
-static strided row_major_copy(plan *p, const strided *x) {
-    strided copy = add_tensor(p, p->buffers[x->buffer].dtype, x->rank, x->sizes);
-    add_copy(p, &copy, x);
-    return copy;
-}
-
-/* Each new dim must lie within one run of the old dims that steps evenly through memory. */
-static bool restride(const strided *x, strided *view) {
-    int64_t left = 1, stride = 1;
-    for (int d = view->rank, from = x->rank; d-- > 0;) {
-        while (left % view->sizes[d] != 0) {
-            if (x->sizes[--from] == 1)
-                continue;
-            if (left > 1 && x->strides[from] != stride * left)
-                return false;
-            stride = left > 1 ? stride : x->strides[from];
-            left *= x->sizes[from];
-        }
-        view->strides[d] = stride;
-        stride *= view->sizes[d];
-        left /= view->sizes[d];
-    }
-    return true;
-}
-
-strided view_shaped(plan *p, strided x, int rank, const int64_t *sizes) {
-    strided view = {x.buffer, rank, x.offset};
-    memcpy(view.sizes, sizes, (size_t)rank * sizeof *sizes);
-    if (count_of(&x) == 0 || restride(&x, &view) || p->failed)
-        return view;
-    return view_shaped(p, row_major_copy(p, &x), rank, sizes);
-}
-
-strided view_unsqueezed(strided x, int dim) {
-    for (int d = x.rank++; d > dim; d--) {
-        x.sizes[d] = x.sizes[d - 1];
-        x.strides[d] = x.strides[d - 1];
-    }
-    x.sizes[dim] = 1;
-    x.strides[dim] = 0;
-    return x;
-}
-
-strided view_squeezed(strided x, int dim) {
-    x.rank--;
-    for (int d = dim; d < x.rank; d++) {
-        x.sizes[d] = x.sizes[d + 1];
-        x.strides[d] = x.strides[d + 1];
-    }
-    return x;
-}
-
-strided view_expanded(strided x, const strided *shape) {
-    while (x.rank < shape->rank)
-        x = view_unsqueezed(x, 0);
-    for (int d = 0; d < x.rank; d++) {
-        x.strides[d] = x.sizes[d] == shape->sizes[d] ? x.strides[d] : 0;
-        x.sizes[d] = shape->sizes[d];
-    }
-    return x;
-}
-
-strided view_permuted(strided x, const int64_t *order) {
-    strided view = x;
-    for (int d = 0; d < x.rank; d++) {
-        view.sizes[d] = x.sizes[order[d]];
-        view.strides[d] = x.strides[order[d]];
-    }
-    return view;
-}
-
-strided view_transposed(strided x, int a, int b) {
-    int64_t order[STEP_RANK];
-    for (int d = 0; d < STEP_RANK; d++)
-        order[d] = d == a ? b : d == b ? a : d;
-    return view_permuted(x, order);
-}
-
-strided view_sliced(strided x, int dim, int64_t start, int64_t count, int64_t pace) {
-    x.offset += count ? start * x.strides[dim] : 0;
-    x.sizes[dim] = count;
-    x.strides[dim] *= count > 1 ? pace : 1;
-    return x;
-}
+#include "dispatch/dispatch.h"
 
 static int64_t clamped(int64_t value, int64_t low, int64_t high) {
     return value < low ? low : value > high ? high : value;
 }
 
 /* (dim, start, end, step) */
-static strided slice_of(strided x, const bl_value *args) {
+static strided slice_of(plan *p, strided x, const bl_value *args) {
+    (void)p;
     int dim = (int)wrap_dim(bl_as_int(args[0]), x.rank);
     int64_t size = x.sizes[dim], pace = bl_as_int(args[3]);
     int64_t start = is_none(args[1]) ? 0 : clamped(wrap_dim(bl_as_int(args[1]), size), 0, size);
@@ -118,7 +18,8 @@ static strided slice_of(strided x, const bl_value *args) {
 }
 
 /* (offset, dim1, dim2) */
-static strided diagonal_of(strided x, const bl_value *args) {
+static strided diagonal_of(plan *p, strided x, const bl_value *args) {
+    (void)p;
     int64_t offset = bl_as_int(args[0]);
     int a = (int)wrap_dim(bl_as_int(args[1]), x.rank),
         b = (int)wrap_dim(bl_as_int(args[2]), x.rank);
@@ -133,7 +34,8 @@ static strided diagonal_of(strided x, const bl_value *args) {
 }
 
 /* (dim, size, step) */
-static strided windows_of(strided x, const bl_value *args) {
+static strided windows_of(plan *p, strided x, const bl_value *args) {
+    (void)p;
     int dim = (int)wrap_dim(bl_as_int(args[0]), x.rank);
     int64_t size = bl_as_int(args[1]), pace = bl_as_int(args[2]);
     x.sizes[x.rank] = size;
@@ -159,21 +61,16 @@ static strided strides_over(plan *p, strided x, const bl_value *args) {
     return x;
 }
 
-strided view_named(plan *p, const char *stem, strided x, const bl_value *args) {
-    if (strcmp(stem, "select") == 0) {
-        int dim = (int)wrap_dim(bl_as_int(args[0]), x.rank);
-        return view_squeezed(view_sliced(x, dim, wrap_dim(bl_as_int(args[1]), x.sizes[dim]), 1, 1),
-                             dim);
-    }
-    return strcmp(stem, "slice") == 0      ? slice_of(x, args)
-           : strcmp(stem, "diagonal") == 0 ? diagonal_of(x, args)
-           : strcmp(stem, "unfold") == 0   ? windows_of(x, args)
-                                           : strides_over(p, x, args);
+/* (dim, index) */
+static strided selection_of(plan *p, strided x, const bl_value *args) {
+    (void)p;
+    int dim = (int)wrap_dim(bl_as_int(args[0]), x.rank);
+    return view_squeezed(view_sliced(x, dim, wrap_dim(bl_as_int(args[1]), x.sizes[dim]), 1, 1),
+                         dim);
 }
 
 static bool lower_view(lowering *l) {
-    return set_result(
-        l, 0, view_named(l->plan, l->node->op->stem, tensor_argument(l, 0), l->node->args + 1));
+    return set_result(l, 0, l->rule->view(l->plan, tensor_argument(l, 0), l->node->args + 1));
 }
 
 /* Nothing writes to a value, so a copy of one is that value. */
@@ -194,12 +91,12 @@ static bool is_float_or_bool(bl_value ref) {
     return dtype_code(ref) == dtype_code(BL_FLOAT32) || dtype_code(ref) == dtype_code(BL_BOOL);
 }
 
-/* The argument that `detail` names, converted and broadcast. */
+/* The argument that the rule names, converted and broadcast. */
 static bool lower_conversion(lowering *l) {
-    bl_value from = node_argument(l->node, l->detail), to = result_ref(l, 0);
+    bl_value from = arg(l->node, l->rule->text), to = result_ref(l, 0);
     strided x = tensor_for(l, from), shape = strided_shape(to);
-    bool pinned = node_takes(l->node, "pin_memory") &&
-                  bl_same(node_argument(l->node, "pin_memory"), bl_bool(true));
+    bool pinned =
+        takes(l->node, "pin_memory") && bl_same(arg(l->node, "pin_memory"), bl_bool(true));
     if (x.rank > shape.rank || pinned)
         return false;
     if (dtype_code(from) != dtype_code(to)) {
@@ -210,10 +107,17 @@ static bool lower_conversion(lowering *l) {
     return set_result(l, 0, view_expanded(x, &shape));
 }
 
+static bl_value make_full(void *context) {
+    const graph_node *node = ((lowering *)context)->node;
+    return graph_run_node(node, node->args);
+}
+
+/* Maps have no other dtypes, so for those the plan holds the tensor. */
 static bool lower_full(lowering *l) {
     bl_value filler = l->node->args[1], ref = result_ref(l, 0);
     if (!is_float_or_bool(ref) || !is_number(filler) || bl_kind_of(filler) == BL_KIND_COMPLEX)
-        return false;
+        return bl_numel(ref) <= LARGEST_CONSTANT &&
+               set_result(l, 0, held_tensor(l->plan, bl_at(run_unseen(make_full, l), 0)));
     strided value = number(is_floating(ref) ? bl_as_float(filler) : bl_as_float(filler) != 0);
     strided shape = strided_shape(ref);
     return set_result(
@@ -238,7 +142,7 @@ static bool lower_join(lowering *l) {
     if (!has_one_dtype(l))
         return false;
     strided whole = new_result(l, false);
-    int dim = (int)wrap_dim(integer_argument(l, "dim"), whole.rank);
+    int dim = (int)wrap_dim(arg_int(l->node, "dim"), whole.rank);
     int64_t start = 0;
     for (tensor_walk walk = walk_tensors(l->node->op, l->node->args); next_tensor(&walk);) {
         strided piece = tensor_for(l, walk.tensor);
@@ -262,7 +166,7 @@ static bool lower_scatter(lowering *l) {
         strided self = tensor_argument(l, 0);
         add_copy(l->plan, &whole, &self);
     }
-    strided part = view_named(l->plan, l->detail, whole, l->node->args + 2);
+    strided part = l->rule->view(l->plan, whole, l->node->args + 2);
     if (piece.rank > part.rank)
         return false;
     add_copy(l->plan, &part, &piece);
@@ -270,32 +174,32 @@ static bool lower_scatter(lowering *l) {
 }
 
 /* clang-format off */
-const lowering_entry view_lowerings[] = {
-    {"view",         lower_same},
-    {"clone",        lower_same},
-    {"permute",      lower_permute},
-    {"expand",       lower_expand},
-    {"select.int",   lower_view},
-    {"slice.Tensor", lower_view},
-    {"diagonal",     lower_view},
-    {"unfold",       lower_view},
-    {"as_strided",   lower_view},
-    {NULL},
-};
+#define VIEW(function)    {lower_view, .view = (function), .any_size = true}
+#define SCATTER(function) {lower_scatter, .view = (function)}
 
-const lowering_entry copy_lowerings[] = {
-    {"full",              lower_full},
-    {"_to_copy",          lower_conversion, "self"},
-    {"copy",              lower_conversion, "src"},
-    {"fill.Tensor",       lower_conversion, "value"},
-    {"cat",               lower_join},
-    {"stack",             lower_join},
-    {"select_scatter",    lower_scatter, "select"},
-    {"slice_scatter",     lower_scatter, "slice"},
-    {"diagonal_scatter",  lower_scatter, "diagonal"},
-    {"select_backward",   lower_scatter, "select"},
-    {"slice_backward",    lower_scatter, "slice"},
-    {"diagonal_backward", lower_scatter, "diagonal"},
-    {NULL},
+static const lowering_entry table[] = {
+    {"view",              {lower_same, .any_size = true}},
+    {"clone",             {lower_same, .any_size = true}},
+    {"permute",           {lower_permute, .any_size = true}},
+    {"expand",            {lower_expand, .any_size = true}},
+    {"select.int",        VIEW(selection_of)},
+    {"slice.Tensor",      VIEW(slice_of)},
+    {"diagonal",          VIEW(diagonal_of)},
+    {"unfold",            VIEW(windows_of)},
+    {"as_strided",        VIEW(strides_over)},
+
+    {"full",              {lower_full}},
+    {"_to_copy",          {lower_conversion, "self"}},
+    {"copy",              {lower_conversion, "src"}},
+    {"fill.Tensor",       {lower_conversion, "value"}},
+    {"cat",               {lower_join}},
+    {"stack",             {lower_join}},
+    {"select_scatter",    SCATTER(selection_of)},
+    {"slice_scatter",     SCATTER(slice_of)},
+    {"diagonal_scatter",  SCATTER(diagonal_of)},
+    {"select_backward",   SCATTER(selection_of)},
+    {"slice_backward",    SCATTER(slice_of)},
+    {"diagonal_backward", SCATTER(diagonal_of)},
 };
 /* clang-format on */
+LOWERING_RULES(table);

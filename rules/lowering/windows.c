@@ -16,12 +16,12 @@ typedef struct geometry {
 
 /* A list may have one item for all axes. */
 static int64_t along(const lowering *l, const char *name, int axis) {
-    dims listed = dims_of(node_argument(l->node, name));
+    dims listed = dims_of(arg(l->node, name));
     return listed.at[listed.count > 1 ? axis : 0];
 }
 
 static geometry read_geometry(const lowering *l, strided input, strided output, strided weight) {
-    geometry g = {input.rank - 2, integer_argument(l, "groups"), .input = input, .output = output,
+    geometry g = {input.rank - 2, arg_int(l->node, "groups"), .input = input, .output = output,
                   .weight = weight};
     for (int axis = 0; axis < g.axes; axis++) {
         g.stride[axis] = along(l, "stride", axis);
@@ -126,7 +126,7 @@ static strided convolve_back(plan *p, const geometry *g, strided output) {
 
 /* Groups of one channel make no product, and libtorch has kernels of their own for them. */
 static bool is_supported(const lowering *l, const strided *weight) {
-    int64_t groups = integer_argument(l, "groups");
+    int64_t groups = arg_int(l->node, "groups");
     return takes_floats(l) && weight->rank >= 3 && weight->rank <= 2 + MOST_AXES &&
            weight->sizes[0] / groups > 1;
 }
@@ -147,7 +147,7 @@ static bool lower_convolution(lowering *l) {
             shape = strided_shape(result_ref(l, 0));
     if (!is_supported(l, &weight))
         return false;
-    bool back = integer_argument(l, "transposed");
+    bool back = arg_int(l->node, "transposed");
     geometry g = read_geometry(l, back ? shape : x, back ? x : shape, weight);
     if (!windows_fit(&g))
         return false;
@@ -169,7 +169,7 @@ static bool lower_convolution_backward(lowering *l) {
     if (!is_supported(l, &weight) ||
         (is_tensor(result_ref(l, 2)) && !sums_accurately(p, &given, all_but_channels)))
         return false;
-    bool back = integer_argument(l, "transposed");
+    bool back = arg_int(l->node, "transposed");
     geometry g = read_geometry(l, back ? given : x, back ? x : given, weight);
     if (!windows_fit(&g))
         return false;
@@ -192,7 +192,7 @@ static void add_planes(step *s, strided x, int first) {
     x = view_permuted(x, order);
     x = view_unsqueezed(view_unsqueezed(x, IN_ROW - first), IN_ROW - first);
     s->rank = x.rank;
-    s->fixed_rank = POOL_LOOPS;
+    s->fixed_rank = POOLING_LOOPS;
     for (int d = 0; d < x.rank; d++)
         s->sizes[d] = x.sizes[d] > s->sizes[d] ? x.sizes[d] : s->sizes[d];
     add_operand(s, &x);
@@ -210,7 +210,7 @@ static bool lower_max_pool(lowering *l) {
     strided maxima = new_like(l->plan, result_ref(l, 0));
     strided positions = new_like(l->plan, result_ref(l, 1));
     step s = {STEP_MAX_POOL, .written_count = 2};
-    bool strides = item_count(node_argument(l->node, "stride")) > 0;
+    bool strides = item_count(arg(l->node, "stride")) > 0;
     for (int axis = 0; axis < 2; axis++) {
         s.window[axis].size = along(l, "kernel_size", axis);
         s.window[axis].stride = along(l, strides ? "stride" : "kernel_size", axis);
@@ -231,17 +231,17 @@ static bool lower_max_pool_backward(lowering *l) {
     step s = {STEP_UNPOOL, .written_count = 1};
     add_planes(&s, result, IN_ROW);
     add_planes(&s, tensor_argument(l, 0), OUT_ROW);
-    add_planes(&s, tensor_for(l, node_argument(l->node, "indices")), OUT_ROW);
+    add_planes(&s, tensor_for(l, arg(l->node, "indices")), OUT_ROW);
     add_defining_step(l->plan, &s);
     return set_result(l, 0, result);
 }
 
 /* clang-format off */
-const lowering_entry window_lowerings[] = {
-    {"convolution",                      lower_convolution},
-    {"convolution_backward",             lower_convolution_backward},
-    {"max_pool2d_with_indices",          lower_max_pool},
-    {"max_pool2d_with_indices_backward", lower_max_pool_backward},
-    {NULL},
+static const lowering_entry table[] = {
+    {"convolution",                      {lower_convolution}},
+    {"convolution_backward",             {lower_convolution_backward}},
+    {"max_pool2d_with_indices",          {lower_max_pool}},
+    {"max_pool2d_with_indices_backward", {lower_max_pool_backward}},
 };
 /* clang-format on */
+LOWERING_RULES(table);

@@ -5,7 +5,7 @@
  */
 #include "kinds.h"
 
-#include "../batching/indices.h"
+#include "../common.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 #include "kinds.h"
 
-#include "dispatch/dispatch.h"
+#include "vmap/batching.h"
 
 #include <string.h>
 
@@ -93,9 +93,7 @@ bl_value emit_constant(op_call *c) {
 /* Defining ----------------------------------------------------------------------------------- */
 
 bl_value define_as_batched(op_call *c) {
-    c->rule = batch_rule_of(c->op);
-    c->given = c->args;
-    return c->rule && c->rule->per_example ? c->rule->run(c) : fail("it has no definition");
+    return run_batching_definition(c);
 }
 
 bl_value define_as_differentiated(op_call *c) {

@@ -30,7 +30,8 @@ typedef enum shim_failure {
     SHIM_VALUE_ERROR,
     SHIM_TYPE_ERROR,
     SHIM_NOT_IMPLEMENTED,
-    SHIM_LINALG_ERROR
+    SHIM_LINALG_ERROR,
+    SHIM_OUT_OF_MEMORY
 } shim_failure;
 
 const char *shim_last_error(shim_failure *failure);

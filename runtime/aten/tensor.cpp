@@ -37,6 +37,8 @@ void shim::record_current_exception() noexcept {
         shim_set_error(error.what_without_backtrace(), SHIM_NOT_IMPLEMENTED);
     } catch (const c10::LinAlgError &error) {
         shim_set_error(error.what_without_backtrace(), SHIM_LINALG_ERROR);
+    } catch (const c10::OutOfMemoryError &error) {
+        shim_set_error(error.what_without_backtrace(), SHIM_OUT_OF_MEMORY);
     } catch (const c10::Error &error) {
         shim_set_error(error.what_without_backtrace(), SHIM_RUNTIME_ERROR);
     } catch (const std::exception &error) {
@@ -58,6 +60,8 @@ void shim::throw_recorded() {
         C10_THROW_ERROR(NotImplementedError, last_message);
     case SHIM_LINALG_ERROR:
         C10_THROW_ERROR(LinAlgError, last_message);
+    case SHIM_OUT_OF_MEMORY:
+        C10_THROW_ERROR(OutOfMemoryError, last_message);
     default:
         C10_THROW_ERROR(Error, last_message);
     }

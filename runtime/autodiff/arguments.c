@@ -7,27 +7,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { LARGEST_OPTIONS = 4096 };
-
-bl_value read_options(const char *transform, bl_value f, const void *given, void *options,
-                      size_t size) {
-    TRY(f);
-    if (bl_kind_of(f) != BL_KIND_FUNCTION)
-        return fail("%s takes a function, not %s", transform, describe(f));
-    memset(options, 0, size);
-    if (!given)
-        return BL_NONE;
-    size_t given_size = *(const size_t *)given;
-    if (given_size < sizeof(size_t) || given_size > LARGEST_OPTIONS)
-        return fail("%s: the options' `size` is %zu; set it to the size of the struct", transform,
-                    given_size);
-    for (size_t i = size; i < given_size; i++)
-        if (((const char *)given)[i])
-            return fail("%s: an option is set that this release does not have", transform);
-    memcpy(options, given, given_size < size ? given_size : size);
-    return BL_NONE;
-}
-
 static bl_value check_argnums(const char *transform, bl_value argnums) {
     TRY(argnums);
     bl_value all = is_tuple(argnums) ? argnums : BL_TUPLE(argnums);
@@ -47,14 +26,18 @@ bl_value derivative_function(const char *transform, bl_value (*run)(bl_value, bl
     return function_with_state(run, write_spec(transform, f, options.argnums, options.has_aux));
 }
 
+typedef struct packed_spec {
+    bl_value name, f, argnums, has_aux;
+} packed_spec;
+
 bl_value write_spec(const char *transform, bl_value f, bl_value argnums, bool has_aux) {
-    return BL_TUPLE(f, check_argnums(transform, is_default(argnums) ? bl_int(0) : argnums),
-                    bl_bool(has_aux), transform);
+    argnums = check_argnums(transform, is_default(argnums) ? bl_int(0) : argnums);
+    return PACK(packed_spec, bl_string(transform), f, argnums, bl_bool(has_aux));
 }
 
 derivative_spec read_spec(bl_value state) {
-    const bl_value *items = items_of(state);
-    return (derivative_spec){bl_as_string(items[3]), items[0], items[1], bl_as_int(items[2]) != 0};
+    packed_spec p = UNPACK(packed_spec, state);
+    return (derivative_spec){bl_as_string(p.name), p.f, p.argnums, bl_as_int(p.has_aux) != 0};
 }
 
 static size_t selected_count(const derivative_spec *spec) {
@@ -140,13 +123,4 @@ static bl_value check_tensor(bl_value leaf, bl_value unused, const tree_path *pa
 
 bl_value tensors_only(const derivative_spec *spec, bl_value result) {
     return tree_map_prefix(result, BL_NONE, "result", check_tensor, (void *)spec->name);
-}
-
-bl_value check_batching_options(const char *transform, int64_t chunk_size,
-                                bl_randomness randomness) {
-    if (chunk_size < 0)
-        return fail("%s: chunk_size must be positive, not %" PRId64, transform, chunk_size);
-    if (randomness > BL_RANDOMNESS_DIFFERENT)
-        return fail("%s: %d is not a bl_randomness", transform, (int)randomness);
-    return BL_NONE;
 }

@@ -1,19 +1,8 @@
-/* What transforms share in reading their options, arguments and results. */
+/* What the derivative transforms share in reading their arguments and results. */
 #ifndef AUTODIFF_ARGUMENTS_H
 #define AUTODIFF_ARGUMENTS_H
 
-#include "value/value.h"
-
-#include <batchlift/transforms.h>
-
-/* Checks that `f` is a function, and copies the caller's options, which may be NULL or from another
- * release, to the `size` bytes at `options`. Returns none or an error. */
-bl_value read_options(const char *transform, bl_value f, const void *given, void *options,
-                      size_t size);
-
-/* Returns none or an error. */
-bl_value check_batching_options(const char *transform, int64_t chunk_size,
-                                bl_randomness randomness);
+#include "dispatch/options.h"
 
 /* A function that runs `run` with a derivative_spec for its state. */
 bl_value derivative_function(const char *transform, bl_value (*run)(bl_value, bl_value), bl_value f,
@@ -25,7 +14,7 @@ typedef struct derivative_spec {
     bool has_aux;
 } derivative_spec;
 
-/* A spec as the first items of a state, and back. */
+/* A spec as a value, and back. */
 bl_value write_spec(const char *transform, bl_value f, bl_value argnums, bool has_aux);
 derivative_spec read_spec(bl_value state);
 

@@ -4,10 +4,10 @@
  * level down and attaches the rule to its results. A vmap turns it into another such function, of
  * the whole batch, so that the levels below still find the rules.
  */
-#include "autodiff/arguments.h"
 #include "autodiff/derivative.h"
 #include "autodiff/saved.h"
 #include "autodiff/substitute.h"
+#include "dispatch/options.h"
 #include "value/tree.h"
 #include "vmap/axis.h"
 #include "vmap/batch_level.h"
@@ -15,13 +15,21 @@
 #include <batchlift/custom.h>
 #include <batchlift/ops.h>
 
-/* The function's state is a tuple of these. A rule that was not given is none. */
-enum { FUNCTION, VJP, JVP, VMAP };
+/* The function's state. A rule that was not given is none. */
+typedef struct custom_rules {
+    bl_value f, vjp, jvp, vmap;
+} custom_rules;
+
+typedef enum mode { VJP, JVP } mode;
 
 static bl_value run_custom(bl_value state, bl_value args);
 
+static bool has_derivative_rule(custom_rules rules) {
+    return !is_none(rules.vjp) || !is_none(rules.jvp);
+}
+
 static bl_value custom_function(bl_value f, bl_value vjp, bl_value jvp, bl_value vmap) {
-    return function_with_state(run_custom, BL_TUPLE(f, vjp, jvp, vmap));
+    return function_with_state(run_custom, PACK(custom_rules, f, vjp, jvp, vmap));
 }
 
 /* Trees and their differentiable leaves ------------------------------------------------------- */
@@ -81,15 +89,20 @@ static bl_value with_active(bl_value like, bl_value active, bool keep_others) {
 
 /* The derivative rules, given or not ---------------------------------------------------------- */
 
-/* A map from the differentiable leaves of `from` to those of `to`, for vjp and jvp to work on. Its
- * state is (f or a rule, args, result, from, to), where `from` is `args` itself for f. */
+/* A map from the differentiable leaves of `from` to those of `to`, for vjp and jvp to work on. */
+typedef struct active_map {
+    bl_value f;            /* the function, or one of its rules */
+    bl_value args, result; /* what a rule is given; the result is none for the function itself */
+    bl_value from, to;
+} active_map;
+
 static bl_value run_on_active(bl_value state, bl_value call) {
-    const bl_value *part = items_of(state);
-    bool is_rule = !is_none(part[2]);
-    bl_value input = with_active(part[3], bl_at(call, 0), !is_rule);
+    active_map map = UNPACK(active_map, state);
+    bool is_rule = !is_none(map.result);
+    bl_value input = with_active(map.from, bl_at(call, 0), !is_rule);
     bl_value output =
-        is_rule ? BL_CALL(part[0], part[1], part[2], input) : bl_apply(part[0], input);
-    return active_leaves(part[4], derivative_like(part[4], output, "a custom rule's result"));
+        is_rule ? BL_CALL(map.f, map.args, map.result, input) : bl_apply(map.f, input);
+    return active_leaves(map.to, derivative_like(map.to, output, "a custom rule's result"));
 }
 
 static bl_value pull_through(bl_value map, bl_value at, bl_value cotangent) {
@@ -97,24 +110,25 @@ static bl_value pull_through(bl_value map, bl_value at, bl_value cotangent) {
 }
 
 /* Applies the vjp or the jvp rule to `vector`, a tree like the result or like the arguments. */
-static bl_value apply_rule(bl_value state, int which, bl_value args, bl_value result,
+static bl_value apply_rule(bl_value state, mode which, bl_value args, bl_value result,
                            bl_value vector) {
-    const bl_value *rules = items_of(state);
+    custom_rules rules = UNPACK(custom_rules, state);
     bl_value from = which == VJP ? result : args, to = which == VJP ? args : result;
-    bl_value other = rules[which == VJP ? JVP : VJP];
+    bl_value own = which == VJP ? rules.vjp : rules.jvp,
+             other = which == VJP ? rules.jvp : rules.vjp;
     TRY(vector = derivative_like(from, vector, "a derivative"));
-    if (!is_none(rules[which]))
-        return derivative_like(to, BL_CALL(rules[which], args, result, vector),
+    if (!is_none(own))
+        return derivative_like(to, BL_CALL(own, args, result, vector),
                                which == VJP ? "the vjp rule's result" : "the jvp rule's result");
     bl_value active = active_leaves(from, vector);
     if (!is_none(other)) { /* a rule is linear, so its vjp at any point is its transpose */
         bl_value linear =
-            function_with_state(run_on_active, BL_TUPLE(other, args, result, to, from));
+            function_with_state(run_on_active, PACK(active_map, other, args, result, to, from));
         bl_value origin = active_leaves(to, tree_map(to, zero_if_differentiable, NULL));
         return with_active(to, pull_through(linear, origin, active), false);
     }
     bl_value f =
-        function_with_state(run_on_active, BL_TUPLE(rules[FUNCTION], args, BL_NONE, args, result));
+        function_with_state(run_on_active, PACK(active_map, rules.f, args, BL_NONE, args, result));
     bl_value at = active_leaves(args, args);
     return with_active(to,
                        which == VJP ? pull_through(f, at, active)
@@ -122,11 +136,14 @@ static bl_value apply_rule(bl_value state, int which, bl_value args, bl_value re
                        false);
 }
 
-/* The state is (the custom function's state, args, result). */
+typedef struct saved_call {
+    bl_value rules, args, result;
+} saved_call;
+
 static bl_value run_pullback(bl_value state, bl_value call) {
-    const bl_value *part = items_of(state);
-    return bl_tree_leaves(
-        apply_rule(part[0], VJP, part[1], part[2], tree_unflatten(part[2], bl_at(call, 0))));
+    saved_call saved = UNPACK(saved_call, state);
+    return bl_tree_leaves(apply_rule(saved.rules, VJP, saved.args, saved.result,
+                                     tree_unflatten(saved.result, bl_at(call, 0))));
 }
 
 /* At a derivative level, and in the host ------------------------------------------------------ */
@@ -138,9 +155,9 @@ static bl_value check_result(bl_value leaf, void *unused) {
                : fail("a function with custom rules must return tensors, not %s", describe(leaf));
 }
 
-typedef struct lowered {
+typedef struct call_below {
     bl_value state, args, result, tangent;
-} lowered;
+} call_below;
 
 /* A result that is a view of an argument would keep a derivative that is not the rule's. */
 static bl_value unshare(bl_value leaf, void *context) {
@@ -151,8 +168,8 @@ static bl_value unshare(bl_value leaf, void *context) {
     return check_result(leaf, NULL);
 }
 
-static bl_value lower_call(void *context) {
-    lowered *call = context;
+static bl_value run_below(void *context) {
+    call_below *call = context;
     call->result = tree_map(admit(run_custom(call->state, call->args)), unshare, &call->args);
     if (is_none(call->tangent) || bl_failed(call->result))
         return call->result;
@@ -169,12 +186,12 @@ static bl_value through_derivative(derivative_level *self, bl_value state, bl_va
     bool tracked = false;
     for (size_t i = 0; i < item_count(leaves); i++)
         tracked |= derivative_tracks(self, items_of(leaves)[i]);
-    lowered call = {state, unwrap(&self->base, args), BL_NONE,
-                    self->forward && tracked ? tree_map(args, tangent_of, self) : BL_NONE};
+    call_below call = {state, unwrap(&self->base, args), BL_NONE,
+                       self->forward && tracked ? tree_map(args, tangent_of, self) : BL_NONE};
     TRY(call.args);
-    TRY(derivative_below(self, lower_call, &call));
+    TRY(derivative_below(self, run_below, &call));
     bl_value outputs = bl_tree_leaves(call.result);
-    bl_value saved_state = BL_TUPLE(state, call.args, call.result);
+    bl_value saved_state = PACK(saved_call, state, call.args, call.result);
     bl_value pullback = guard_saved(function_with_state(run_pullback, saved_state), saved_state);
     return tree_unflatten(
         call.result,
@@ -185,9 +202,9 @@ static bl_value through_derivative(derivative_level *self, bl_value state, bl_va
 
 /* Where the host differentiates the pullback itself, that needs a result with a history. */
 static bl_value run_host_pullback(bl_value state, bl_value call) {
-    const bl_value *part = items_of(state);
+    saved_call saved = UNPACK(saved_call, state);
     if (shim_get_modes().grad)
-        TRY(state = BL_TUPLE(part[0], part[1], run_custom(part[0], part[1])));
+        TRY(state = PACK(saved_call, saved.rules, saved.args, run_custom(saved.rules, saved.args)));
     return run_pullback(state, call);
 }
 
@@ -195,10 +212,10 @@ static bl_value in_host(bl_value state, bl_value args) {
     shim_modes saved = shim_get_modes(), modes = saved;
     modes.grad = false;
     shim_set_modes(&modes);
-    bl_value result = tree_map(bl_apply(items_of(state)[FUNCTION], args), unshare, &args);
+    bl_value result = tree_map(bl_apply(UNPACK(custom_rules, state).f, args), unshare, &args);
     shim_set_modes(&saved);
     /* The graph holds the pullback, so that must hold results that do not hold the graph. */
-    bl_value saved_state = BL_TUPLE(state, args, result);
+    bl_value saved_state = PACK(saved_call, state, args, result);
     bl_value pullback =
         guard_saved(function_with_state(run_host_pullback, saved_state), saved_state);
     return tree_unflatten(
@@ -208,16 +225,21 @@ static bl_value in_host(bl_value state, bl_value args) {
 
 /* At a vmap ------------------------------------------------------------------------------------ */
 
-/* The functions of the batch share the state (the custom function's, in_dims, randomness, axis). */
-static bl_value over_batch(bl_value batch, bl_value f, bl_value in_dims, bl_value args) {
-    bl_randomness randomness = (bl_randomness)bl_as_int(items_of(batch)[2]);
-    return bl_apply(vmap_along(items_of(batch)[3], f, in_dims, randomness), args);
+/* The state that the functions of the whole batch share. */
+typedef struct batched_rules {
+    bl_value rules, in_dims, randomness, axis;
+} batched_rules;
+
+static bl_value over_batch(batched_rules batch, bl_value f, bl_value in_dims, bl_value args) {
+    bl_randomness randomness = (bl_randomness)bl_as_int(batch.randomness);
+    return bl_apply(vmap_along(batch.axis, f, in_dims, randomness), args);
 }
 
-static bl_value run_batch_function(bl_value batch, bl_value args) {
-    const bl_value *rules = items_of(items_of(batch)[0]), in_dims = items_of(batch)[1];
-    return is_none(rules[VMAP]) ? over_batch(batch, rules[FUNCTION], in_dims, args)
-                                : BL_CALL(rules[VMAP], args, in_dims, items_of(batch)[2]);
+static bl_value run_batch_function(bl_value state, bl_value args) {
+    batched_rules batch = UNPACK(batched_rules, state);
+    custom_rules rules = UNPACK(custom_rules, batch.rules);
+    return is_none(rules.vmap) ? over_batch(batch, rules.f, batch.in_dims, args)
+                               : BL_CALL(rules.vmap, args, batch.in_dims, batch.randomness);
 }
 
 static bl_value run_one_vjp(bl_value state, bl_value call) {
@@ -234,16 +256,16 @@ static bl_value sum_if_shared(bl_value gradients, bl_value dim, const tree_path 
     return is_none(dim) && !is_none(gradients) ? bl_sum(gradients, 0) : gradients;
 }
 
-static bl_value run_batch_vjp(bl_value batch, bl_value call) {
-    bl_value in_dims = items_of(batch)[1],
-             one = function_with_state(run_one_vjp, items_of(batch)[0]);
+static bl_value run_batch_vjp(bl_value state, bl_value call) {
+    batched_rules batch = UNPACK(batched_rules, state);
+    bl_value in_dims = batch.in_dims, one = function_with_state(run_one_vjp, batch.rules);
     return tree_map_prefix(over_batch(batch, one, BL_TUPLE(in_dims, 0, 0), call), in_dims,
                            "in_dims", sum_if_shared, NULL);
 }
 
-static bl_value run_batch_jvp(bl_value batch, bl_value call) {
-    bl_value in_dims = items_of(batch)[1],
-             one = function_with_state(run_one_jvp, items_of(batch)[0]);
+static bl_value run_batch_jvp(bl_value state, bl_value call) {
+    batched_rules batch = UNPACK(batched_rules, state);
+    bl_value in_dims = batch.in_dims, one = function_with_state(run_one_jvp, batch.rules);
     return over_batch(batch, one, BL_TUPLE(in_dims, 0, in_dims), call);
 }
 
@@ -283,10 +305,10 @@ static bl_value through_vmap(batch_level *self, bl_value state, bl_value args) {
         !any_mapped(batch_in_dims(self, args)))
         args = tree_map(args, map_copy, self);
     bl_value in_dims = batch_in_dims(self, args), inner = unwrap(&self->base, args);
-    bl_value batch = BL_TUPLE(state, in_dims, (int)self->randomness, self->axis);
+    bl_value batch = PACK(batched_rules, state, in_dims, bl_int(self->randomness), self->axis);
     TRY(batch);
     bool mapped = any_mapped(in_dims);
-    bool derivatives = !is_none(items_of(state)[VJP]) || !is_none(items_of(state)[JVP]);
+    bool derivatives = has_derivative_rule(UNPACK(custom_rules, state));
     bl_value f = mapped ? function_with_state(run_batch_function, batch)
                         : function_with_state(run_custom, state);
     if (mapped && derivatives)
@@ -301,13 +323,13 @@ static bl_value through_vmap(batch_level *self, bl_value state, bl_value args) {
 /* Choosing the way ----------------------------------------------------------------------------- */
 
 /* Whether any level from `at` down, or the host, has a use for the rules on these arguments. */
-static bool rules_matter(const bl_value *rules, const level *at, bl_value args) {
-    bool derivatives = !is_none(rules[VJP]) || !is_none(rules[JVP]);
+static bool rules_matter(custom_rules rules, const level *at, bl_value args) {
+    bool derivatives = has_derivative_rule(rules);
     bl_value leaves = bl_tree_leaves(args);
     for (size_t i = 0; i < item_count(leaves); i++) {
         bl_value layer = items_of(leaves)[i];
         for (const cell *wrapped; at && (wrapped = cell_of(layer)); layer = wrapped->inner)
-            if (wrapped->batched ? !is_none(rules[VMAP])
+            if (wrapped->batched ? !is_none(rules.vmap)
                                  : derivatives && as_derivative(wrapped->owner))
                 return true;
         if (derivatives && requires_grad_anywhere(layer) && shim_get_modes().grad)
@@ -317,13 +339,13 @@ static bool rules_matter(const bl_value *rules, const level *at, bl_value args) 
 }
 
 static bl_value run_custom(bl_value state, bl_value args) {
-    const bl_value *rules = items_of(state);
+    custom_rules rules = UNPACK(custom_rules, state);
     level *current = level_current();
     TRY(args = admit(args));
     if (current && current->type->see_function)
         current->type->see_function(current, function_with_state(run_custom, state), args);
     if (!rules_matter(rules, current, args))
-        return bl_apply(rules[FUNCTION], args);
+        return bl_apply(rules.f, args);
     if (!current)
         return in_host(state, args);
     if (as_derivative(current))
@@ -331,8 +353,8 @@ static bl_value run_custom(bl_value state, bl_value args) {
     if (as_batch(current))
         return through_vmap(as_batch(current), state, args);
     bl_value f = custom_function(
-        keep_substituting(current, rules[FUNCTION]), keep_substituting(current, rules[VJP]),
-        keep_substituting(current, rules[JVP]), keep_substituting(current, rules[VMAP]));
+        keep_substituting(current, rules.f), keep_substituting(current, rules.vjp),
+        keep_substituting(current, rules.jvp), keep_substituting(current, rules.vmap));
     level_switch(current->parent);
     bl_value result = bl_apply(f, args);
     level_switch(current);

@@ -8,7 +8,6 @@
 
 #include <batchlift/ops.h>
 #include <batchlift/transforms.h>
-#include <string.h>
 
 static bl_value run_op(level *base, const op_record *op, const bl_value *args);
 
@@ -56,22 +55,22 @@ bool derivative_tracks(derivative_level *self, bl_value tensor) {
                          : shim_requires_grad(tensor_of(tensor)) && shim_get_modes().grad;
 }
 
-typedef struct lowering {
+typedef struct descent {
     derivative_level *level;
     const op_record *op;
     const bl_value *args;
     bool any_ours, constant; /* `constant`: no argument stems from what is differentiated by */
     bool tracked;
-} lowering;
+} descent;
 
-static bl_value lower_op(void *context) {
-    const lowering *job = context;
+static bl_value run_one_level_down(void *context) {
+    const descent *job = context;
     return dispatch_below(&job->level->base, job->op, job->args);
 }
 
 /* A view of a tensor from outside stays outside, so that a write through it is caught. */
 static bl_value wrap_result(bl_value leaf, void *context) {
-    const lowering *job = context;
+    const descent *job = context;
     if (!is_tensor(leaf) || (!job->tracked && !meta_of(leaf).dense) ||
         (!job->any_ours && aliases_argument(job->op, job->args, leaf)))
         return leaf;
@@ -81,8 +80,8 @@ static bl_value wrap_result(bl_value leaf, void *context) {
     return wrapper;
 }
 
-static lowering plan_lowering(derivative_level *self, const op_record *op, const bl_value *args) {
-    lowering job = {self, op, args, .constant = true};
+static descent classify(derivative_level *self, const op_record *op, const bl_value *args) {
+    descent job = {self, op, args, .constant = true};
     for (tensor_walk walk = walk_tensors(op, args); next_tensor(&walk);) {
         const cell *ours = cell_at(&self->base, walk.tensor);
         job.any_ours |= ours != NULL;
@@ -91,14 +90,15 @@ static lowering plan_lowering(derivative_level *self, const op_record *op, const
     return job;
 }
 
-static bl_value run_below(lowering *job) {
+static bl_value run_below(descent *job) {
     const op_record *op = job->op;
     level *base = &job->level->base;
     /* The inner tensor keeps its shape, since a level below may have saved it. */
     bool reshapes =
         op->form == FORM_IN_PLACE_VIEW && op->base->is_view && cell_at(base, job->args[0]);
     job->op = reshapes ? op->base : op;
-    bl_value results = tree_map(derivative_below(job->level, lower_op, job), wrap_result, job);
+    bl_value results =
+        tree_map(derivative_below(job->level, run_one_level_down, job), wrap_result, job);
     TRY(results);
     if (reshapes)
         return rewrap(job->args[0], cell_of(results));
@@ -113,7 +113,7 @@ static bl_value below_autograd(const op_record *op, const bl_value *args) {
     derivative_level *self = as_derivative(level_current());
     if (!self)
         return fail("%s reached Batchlift's back hook outside a derivative", op->name);
-    lowering job = plan_lowering(self, op, args);
+    descent job = classify(self, op, args);
     job.any_ours = job.tracked = true;
     return run_below(&job);
 }
@@ -133,8 +133,8 @@ static bl_value lift(bl_value leaf, void *context) {
 }
 
 /* A custom op's autograd kernel may drop the tangents without a word. */
-static bool lost_tangents(const lowering *job, bl_value results) {
-    if (!job->level->forward || !job->tracked || !strstr(job->op->name, "::") || bl_failed(results))
+static bool lost_tangents(const descent *job, bl_value results) {
+    if (!job->level->forward || !job->tracked || job->op->builtin || bl_failed(results))
         return false;
     bl_value leaves = bl_tree_leaves(results);
     bool expected = false;
@@ -146,7 +146,7 @@ static bool lost_tangents(const lowering *job, bl_value results) {
     return expected;
 }
 
-static bl_value run_autograd(lowering *job) {
+static bl_value run_autograd(descent *job) {
     const op_record *op = job->op;
     bl_value lifted[OP_MAX_ARGS] = {0};
     for (int i = 0; i < op->param_count; i++)
@@ -160,14 +160,14 @@ static bl_value run_autograd(lowering *job) {
         return fail("the op has no forward-mode derivative. Use reverse mode, give it a custom "
                     "jvp, or detach its inputs");
     /* The one op whose autograd kernel does not pass it on. */
-    if (op->form == FORM_IN_PLACE_VIEW && strcmp(op->name, "detach_") == 0 && !bl_failed(results))
+    if (op->form == FORM_IN_PLACE_VIEW && op_is(op->base, DETACHES) && !bl_failed(results))
         return run_below(job);
     return results;
 }
 
 /* Some composites have a batching rule because their kernel reads values, or skips its checks where
  * it cannot. Expanding one here would keep the call from that rule. */
-static bl_value run_composite(lowering *job) {
+static bl_value run_composite(descent *job) {
     const op_record *op = job->op;
     const batching_rule *rule = batch_rule_of(op);
     bool unreadable = false;
@@ -183,7 +183,7 @@ static bl_value run_composite(lowering *job) {
 /* A torch::autograd::Function runs under no_grad, and an optimised script on detached tensors. */
 static bool hides_from_autograd(const derivative_level *self, const op_record *op,
                                 const bl_value *args) {
-    bool detaches = op->is_view && op->param_count == 1 && strcmp(op->name, "detach") == 0;
+    bool detaches = op_is(op, DETACHES);
     if (detaches && self->forward)
         return true;
     if (self->caller_records || !self->base.outer_modes.grad ||
@@ -213,7 +213,7 @@ static bl_value materialise_written(derivative_level *self, const op_record *op,
 
 static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
     derivative_level *self = (derivative_level *)base;
-    lowering job = plan_lowering(self, op, args);
+    descent job = classify(self, op, args);
     if (!job.any_ours)
         return run_below(&job);
     if (op_autocasts(op, args)) /* autograd must see the casts, and save what they give */

@@ -1,7 +1,6 @@
 #include "autodiff/derivative_rule.h"
 
 #include <batchlift/ops.h>
-#include <string.h>
 
 static bool at_any_order(const op_call *c) {
     (void)c;
@@ -21,9 +20,7 @@ static const derivative_rule *own_rule(const op_record *op) {
     if (entry) {
         return &entry->rule;
     }
-    bool is_foreach =
-        op->name[0] == '_' && strncmp(op->name, "_foreach_", strlen("_foreach_")) == 0;
-    return is_foreach && op->traits & SHIM_EXPLICIT_COMPOSITE ? &foreach_rule : NULL;
+    return op->is_foreach && op->traits & SHIM_EXPLICIT_COMPOSITE ? &foreach_rule : NULL;
 }
 
 const derivative_rule *derivative_rule_of(const op_record *op) {
@@ -47,10 +44,8 @@ bl_value derivative_by_rule(derivative_level *self, const op_record *op, const b
         return DECLINE;
     }
     bool by_base = !own_rule(op);
-    derivative_call d = {
-        .call = {.op = by_base ? op->base : op, .expected = BL_NONE}, .level = self, .rule = rule};
-    d.call.given = d.call.args;
-    memcpy(d.call.args, args, (size_t)op->param_count * sizeof *args);
+    derivative_call d = {.level = self, .rule = rule};
+    op_call_init(&d.call, by_base ? op->base : op, args);
     for (int i = 0; i < op->param_count; i++) {
         d.tracked |= (uint64_t)holds_tracked(self, args[i]) << i;
     }

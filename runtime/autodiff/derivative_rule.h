@@ -9,10 +9,8 @@
 #define AUTODIFF_DERIVATIVE_RULE_H
 
 #include "autodiff/derivative.h"
-#include "vmap/batching.h"
-
-/* Arguments are read as in a batching rule, with arg() and its kin. None of them is mapped. */
-typedef batch_call op_call;
+#include "ops/registry.h"
+#include "value/tensor.h"
 
 typedef struct derivative_rule {
     bool (*applies)(const op_call *c);

@@ -9,8 +9,10 @@
 
 #include <batchlift/ops.h>
 
-/* The function's state is a tuple of these, the first four being a derivative_spec. */
-enum { CHUNK_SIZE = 4, RANDOMNESS };
+/* The function's state. */
+typedef struct jacobian_state {
+    bl_value spec, chunk_size, randomness;
+} jacobian_state;
 
 static bl_value check_real(bl_value leaf, void *name) {
     return is_tensor(leaf) && is_floating(leaf)
@@ -61,9 +63,9 @@ static bl_value block_of(bl_value stacked, int64_t dim, int64_t start, bl_value 
 }
 
 static bl_value over_basis(bl_value state, bl_value f, bl_value basis_of, bl_value out_dims) {
-    bl_value mapped =
-        bl_vmap(f, .out_dims = out_dims, .chunk_size = bl_as_int(items_of(state)[CHUNK_SIZE]),
-                .randomness = (bl_randomness)bl_as_int(items_of(state)[RANDOMNESS]));
+    jacobian_state settings = UNPACK(jacobian_state, state);
+    bl_value mapped = bl_vmap(f, .out_dims = out_dims, .chunk_size = bl_as_int(settings.chunk_size),
+                              .randomness = (bl_randomness)bl_as_int(settings.randomness));
     return BL_CALL(mapped, element_numbers(basis_of));
 }
 
@@ -84,7 +86,7 @@ static bl_value rows_of_output(bl_value output, void *context) {
 }
 
 static bl_value run_jacrev(bl_value state, bl_value args) {
-    derivative_spec spec = read_spec(state);
+    derivative_spec spec = read_spec(UNPACK(jacobian_state, state).spec);
     TRY(tree_map(select_arguments(&spec, args), check_real, (void *)spec.name));
     bl_value all = bl_apply(bl_vjp(spec.f, .argnums = spec.argnums, .has_aux = spec.has_aux), args);
     bl_value result = tree_map(bl_at(all, 0), check_real, (void *)spec.name);
@@ -94,10 +96,14 @@ static bl_value run_jacrev(bl_value state, bl_value args) {
     return spec.has_aux ? BL_TUPLE(jacobian, bl_at(all, 2)) : jacobian;
 }
 
-/* `job` is (f's jvp, its arguments, those differentiated by). Gives (column, aux). */
-static bl_value push_column(bl_value job, bl_value args) {
-    bl_value all =
-        BL_CALL(bl_at(job, 0), bl_at(job, 1), unit_vector(bl_at(job, 2), bl_at(args, 0)));
+typedef struct column_job {
+    bl_value jvp, args, inputs; /* `inputs` are the arguments that are differentiated by */
+} column_job;
+
+/* Gives (column, aux). */
+static bl_value push_column(bl_value state, bl_value args) {
+    column_job job = UNPACK(column_job, state);
+    bl_value all = BL_CALL(job.jvp, job.args, unit_vector(job.inputs, bl_at(args, 0)));
     return BL_TUPLE(bl_at(all, 1), item_count(all) == 3 ? bl_at(all, 2) : BL_NONE);
 }
 
@@ -113,11 +119,12 @@ static bl_value columns_of_output(bl_value columns, void *inputs) {
 }
 
 static bl_value run_jacfwd(bl_value state, bl_value args) {
-    derivative_spec spec = read_spec(state);
+    derivative_spec spec = read_spec(UNPACK(jacobian_state, state).spec);
     bl_value inputs = tree_map(select_arguments(&spec, args), check_real, (void *)spec.name);
     bl_value jvp = bl_jvp(spec.f, .argnums = spec.argnums, .has_aux = spec.has_aux);
-    bl_value all = over_basis(state, function_with_state(push_column, BL_TUPLE(jvp, args, inputs)),
-                              inputs, BL_TUPLE(-1, BL_NONE));
+    bl_value all =
+        over_basis(state, function_with_state(push_column, PACK(column_job, jvp, args, inputs)),
+                   inputs, BL_TUPLE(-1, BL_NONE));
     bl_value columns = tree_map(bl_at(all, 0), check_real, (void *)spec.name);
     bl_value jacobian = tree_map(columns, columns_of_output, &inputs);
     return spec.has_aux ? BL_TUPLE(jacobian, bl_at(all, 1)) : jacobian;
@@ -129,8 +136,8 @@ static bl_value jacobian_function(const char *name, bl_value (*run)(bl_value, bl
     TRY(read_options(name, f, given, &options, sizeof options));
     TRY(check_batching_options(name, options.chunk_size, options.randomness));
     bl_value spec = write_spec(name, f, options.argnums, options.has_aux);
-    return function_with_state(run, tuple_append(tuple_append(spec, bl_int(options.chunk_size)),
-                                                 bl_int(options.randomness)));
+    return function_with_state(
+        run, PACK(jacobian_state, spec, bl_int(options.chunk_size), bl_int(options.randomness)));
 }
 
 bl_value bl_jacrev_with(bl_value f, const bl_jacobian_options *options) {

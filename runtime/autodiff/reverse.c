@@ -11,8 +11,10 @@
 
 #include <batchlift/ops.h>
 
-/* A recording is a tuple of these. The trees are as the level below sees them. */
-enum { INPUTS, RESULT, AUX, GRAPH };
+/* What is left of a forward pass. The trees are as the level below sees them. */
+typedef struct forward_pass {
+    bl_value inputs, result, aux, tape;
+} forward_pass;
 
 typedef struct tape {
     shim_graph *graph;
@@ -56,25 +58,25 @@ static bl_value tape_new(level *owner, bl_value inputs, bl_value outputs) {
     return self->graph ? object : fail_from_shim();
 }
 
-static bl_value record_at(level *owner, const derivative_spec *spec, bl_value args,
-                          bl_value inputs) {
+static bl_value run_forward_at(level *owner, const derivative_spec *spec, bl_value args,
+                               bl_value inputs) {
     bl_value tracked = tree_map(inputs, track, owner);
     bl_value pair = call_with_selected(spec, args, tracked);
     TRY(pair);
     bl_value graph = tape_new(owner, tracked, items_of(pair)[0]);
     TRY(pair = unwrap(owner, pair));
-    return BL_TUPLE(inputs, items_of(pair)[0], items_of(pair)[1], graph);
+    return PACK(forward_pass, inputs, items_of(pair)[0], items_of(pair)[1], graph);
 }
 
-static bl_value record(const derivative_spec *spec, bl_value args) {
+static bl_value run_forward(const derivative_spec *spec, bl_value args) {
     bl_value inputs = select_arguments(spec, args);
     TRY(inputs);
     derivative_level *self;
     TRY(derivative_open(false, &self));
     bl_scope scope = bl_enter();
-    bl_value recording = bl_leave(scope, record_at(&self->base, spec, args, inputs));
+    bl_value pass = bl_leave(scope, run_forward_at(&self->base, spec, args, inputs));
     TRY(derivative_close(self));
-    return recording;
+    return pass;
 }
 
 static bool overlaps_itself(bl_value tensor) {
@@ -109,10 +111,10 @@ static bl_value own_gradients(bl_value inputs, bl_value cotangents, bl_value *gr
 }
 
 /* `cotangents` is a flat tuple. Unless `keep`, the graph frees its tensors as it goes. */
-static bl_value pull_back(bl_value recording, bl_value cotangents, bool keep) {
+static bl_value pull_back(bl_value pass, bl_value cotangents, bool keep) {
     TRY(cotangents);
-    const tape *self = object_payload(items_of(recording)[GRAPH], free_tape);
-    bl_value inputs = bl_tree_leaves(items_of(recording)[INPUTS]);
+    const tape *self = object_payload(UNPACK(forward_pass, pass).tape, free_tape);
+    bl_value inputs = bl_tree_leaves(UNPACK(forward_pass, pass).inputs);
     TRY(inputs);
     size_t count = item_count(inputs);
     shim_tensor **seeds = tensor_array(cotangents, NULL);
@@ -127,21 +129,21 @@ static bl_value pull_back(bl_value recording, bl_value cotangents, bool keep) {
     self->owner->transparent--;
     if (!pulled)
         return fail_from_shim();
-    return tree_unflatten(items_of(recording)[INPUTS],
+    return tree_unflatten(UNPACK(forward_pass, pass).inputs,
                           own_gradients(inputs, cotangents, gradients));
 }
 
 /* Gives (gradient, value, aux). */
 static bl_value differentiate(const derivative_spec *spec, bl_value args) {
-    bl_value recording = record(spec, args);
-    TRY(recording);
-    bl_value value = items_of(recording)[RESULT];
+    bl_value pass = run_forward(spec, args);
+    TRY(pass);
+    bl_value value = UNPACK(forward_pass, pass).result;
     if (!is_tensor(value) || bl_rank(value) != 0 || !is_floating(value))
         return fail("%s: the function must return a scalar, a real 0-dim tensor, not %s. Reduce it "
                     "with sum or mean, return the rest as aux, or use jacrev",
                     spec->name, describe(value));
     bl_value one = bl_ones(BL_EMPTY, bl_dtype_of(value), BL_NONE, bl_device_of(value));
-    return BL_TUPLE(pull_back(recording, BL_TUPLE(one), false), value, items_of(recording)[AUX]);
+    return BL_TUPLE(pull_back(pass, BL_TUPLE(one), false), value, UNPACK(forward_pass, pass).aux);
 }
 
 static bl_value run_grad(bl_value state, bl_value args) {
@@ -156,21 +158,21 @@ static bl_value run_grad_and_value(bl_value state, bl_value args) {
     return BL_TUPLE(bl_at(all, 0), spec.has_aux ? BL_TUPLE(value, bl_at(all, 2)) : value);
 }
 
-static bl_value run_pullback(bl_value recording, bl_value args) {
+static bl_value run_pullback(bl_value pass, bl_value args) {
     if (item_count(args) != 1)
         return fail("vjp: the pullback takes one cotangent, not %zu arguments", item_count(args));
     return pull_back(
-        recording,
-        matching_leaves(items_of(recording)[RESULT], items_of(args)[0], "vjp: the cotangent"),
+        pass,
+        matching_leaves(UNPACK(forward_pass, pass).result, items_of(args)[0], "vjp: the cotangent"),
         true);
 }
 
 static bl_value run_vjp(bl_value state, bl_value args) {
     derivative_spec spec = read_spec(state);
-    bl_value recording = record(&spec, args);
-    bl_value result = tensors_only(&spec, bl_at(recording, RESULT));
-    bl_value pullback = function_with_state(run_pullback, recording);
-    return spec.has_aux ? BL_TUPLE(result, pullback, bl_at(recording, AUX))
+    bl_value pass = run_forward(&spec, args);
+    bl_value result = tensors_only(&spec, UNPACK(forward_pass, pass).result);
+    bl_value pullback = function_with_state(run_pullback, pass);
+    return spec.has_aux ? BL_TUPLE(result, pullback, UNPACK(forward_pass, pass).aux)
                         : BL_TUPLE(result, pullback);
 }
 

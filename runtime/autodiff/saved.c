@@ -26,19 +26,22 @@ static bl_value write_count(bl_value leaf, void *unused) {
     return is_tensor(leaf) ? bl_int(shim_version(tensor_of(unwrap_fully(leaf)))) : BL_NONE;
 }
 
-/* The state is (f, the saved leaves, their write counts then). */
+typedef struct guarded {
+    bl_value f, saved, counts; /* the saved leaves, and their write counts then */
+} guarded;
+
 static bl_value run_guarded(bl_value state, bl_value args) {
-    const bl_value *parts = items_of(state), *saved = items_of(parts[1]);
+    guarded g = UNPACK(guarded, state);
     bl_value overwritten = BL_NONE;
-    for (size_t i = 0; i < item_count(parts[1]); i++)
-        if (!bl_same(write_count(saved[i], NULL), items_of(parts[2])[i]))
-            TRY(overwritten = tuple_append(overwritten, saved[i]));
+    for (size_t i = 0; i < item_count(g.saved); i++)
+        if (!bl_same(write_count(items_of(g.saved)[i], NULL), items_of(g.counts)[i]))
+            TRY(overwritten = tuple_append(overwritten, items_of(g.saved)[i]));
     if (is_none(overwritten))
-        return bl_apply(parts[0], args);
+        return bl_apply(g.f, args);
     level *base;
     TRY(level_open(&guard_type, sizeof(guard_level), &base));
     ((guard_level *)base)->overwritten = overwritten;
-    bl_value result = bl_apply(parts[0], args);
+    bl_value result = bl_apply(g.f, args);
     level_close(base);
     return result;
 }
@@ -46,5 +49,5 @@ static bl_value run_guarded(bl_value state, bl_value args) {
 bl_value guard_saved(bl_value f, bl_value saved) {
     bl_value leaves = bl_tree_leaves(saved);
     return function_with_state(run_guarded,
-                               BL_TUPLE(f, leaves, tree_map(leaves, write_count, NULL)));
+                               PACK(guarded, f, leaves, tree_map(leaves, write_count, NULL)));
 }

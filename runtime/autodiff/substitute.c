@@ -51,36 +51,44 @@ static bl_value distinct(bl_value leaf, void *sorted) {
     return is_tensor(leaf) && find(*(bl_value *)sorted, leaf) ? bl_alias(leaf) : leaf;
 }
 
-/* The state is (f, the captured tree, its leaves, those sorted). */
+typedef struct substituter {
+    bl_value f, captured, leaves, sorted; /* the captured tree, flat, and in order of address */
+} substituter;
+
 static bl_value run_substitute(bl_value state, bl_value args) {
-    const bl_value *parts = items_of(state);
-    bl_value sorted = parts[3];
+    substituter own = UNPACK(substituter, state);
+    bl_value sorted = own.sorted;
     if (item_count(args) == 0)
         return fail("substitute: the first argument must be the replacements, but there is none");
-    bl_value leaves = matching_leaves(parts[1], items_of(args)[0], "substitute: the replacements");
+    bl_value leaves =
+        matching_leaves(own.captured, items_of(args)[0], "substitute: the replacements");
     TRY(leaves);
     bl_value *ordered = scratch(item_count(leaves), sizeof *ordered);
     if (!ordered)
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < item_count(leaves); i++)
-        ordered[find(sorted, items_of(parts[2])[i]) - items_of(sorted)] =
+        ordered[find(sorted, items_of(own.leaves)[i]) - items_of(sorted)] =
             distinct(items_of(leaves)[i], &sorted);
-    return call_substituting(parts[0], sorted, with_items(sorted, ordered),
+    return call_substituting(own.f, sorted, with_items(sorted, ordered),
                              bl_tuple(item_count(args) - 1, items_of(args) + 1));
 }
 
-/* The state is (f, captured, replacements), as a level has them. */
+typedef struct kept_substitution {
+    bl_value f, captured, replacements; /* as a level has them */
+} kept_substitution;
+
 static bl_value run_kept(bl_value state, bl_value args) {
-    bl_value sorted = items_of(state)[1];
-    return call_substituting(items_of(state)[0], sorted, items_of(state)[2],
-                             tree_map(args, distinct, &sorted));
+    kept_substitution kept = UNPACK(kept_substitution, state);
+    return call_substituting(kept.f, kept.captured, kept.replacements,
+                             tree_map(args, distinct, &kept.captured));
 }
 
 bl_value keep_substituting(level *any, bl_value f) {
     if (any->type != &substitution_type || is_none(f))
         return f;
     const substitution_level *self = (substitution_level *)any;
-    return function_with_state(run_kept, BL_TUPLE(f, self->captured, self->replacements));
+    return function_with_state(run_kept,
+                               PACK(kept_substitution, f, self->captured, self->replacements));
 }
 
 bl_value bl_substitute(bl_value f, bl_value captured) {
@@ -101,5 +109,5 @@ bl_value bl_substitute(bl_value f, bl_value captured) {
             return fail("substitute: one %s is listed twice; list a tied tensor once",
                         describe(sorted[i]));
     return function_with_state(run_substitute,
-                               BL_TUPLE(f, captured, leaves, bl_tuple(count, sorted)));
+                               PACK(substituter, f, captured, leaves, bl_tuple(count, sorted)));
 }

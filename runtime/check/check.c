@@ -1,13 +1,12 @@
 /* The checker: vmap against the loop. */
 #include "check/check.h"
 
-#include "autodiff/arguments.h"
+#include "dispatch/options.h"
 #include "value/tree.h"
 #include "vmap/batch_level.h"
 
 #include <batchlift/diagnose.h>
 #include <batchlift/ops.h>
-#include <string.h>
 
 static double tolerance_for(bl_value tensor) {
     size_t bytes = dtype_size(tensor) / (is_complex(tensor) ? 2 : 1);
@@ -50,13 +49,8 @@ bl_value compare_trees(bl_value actual, bl_value expected, double tolerance) {
     return BL_NONE;
 }
 
-static bl_value copy_leaf(bl_value leaf, void *unused) {
-    (void)unused;
-    return is_tensor(leaf) ? bl_clone(bl_detach(leaf)) : leaf;
-}
-
-bl_value copy_tensors(bl_value tree) {
-    return tree_map(tree, copy_leaf, NULL);
+bl_value detached_copies(bl_value tree) {
+    return copy_tensors(bl_stop_gradient(tree), "preserve_format");
 }
 
 typedef struct example_choice {
@@ -73,7 +67,7 @@ static bl_value choose_leaf(bl_value leaf, bl_value dim, const tree_path *path, 
 }
 
 static bl_value example_at(bl_value args, bl_value in_dims, example_choice *choice) {
-    return copy_tensors(tree_map_prefix(args, in_dims, "check: in_dims", choose_leaf, choice));
+    return detached_copies(tree_map_prefix(args, in_dims, "check: in_dims", choose_leaf, choice));
 }
 
 static bl_value run_loop(bl_value f, bl_value args, bl_value in_dims) {
@@ -95,11 +89,6 @@ typedef struct op_finder {
     bl_value actual, expected;
 } op_finder;
 
-static bl_value plain_leaf(bl_value leaf, void *unused) {
-    (void)unused;
-    return unwrap_fully(leaf);
-}
-
 static bl_value broadcast_leaf(bl_value args, void *unused) {
     (void)unused;
     bl_value result = items_of(args)[0], like = items_of(args)[1];
@@ -109,8 +98,8 @@ static bl_value broadcast_leaf(bl_value args, void *unused) {
 
 static bl_value compare_call(void *context) {
     const op_finder *self = context;
-    bl_value expected = tree_map(self->expected, plain_leaf, NULL);
-    bl_value actual = tree_map(self->actual, plain_leaf, NULL);
+    bl_value expected = plain_tensors(self->expected);
+    bl_value actual = plain_tensors(self->actual);
     return compare_trees(bl_tree_map(bl_fn(broadcast_leaf, NULL), BL_TUPLE(actual, expected)),
                          expected, self->tolerance);
 }
@@ -121,7 +110,7 @@ static bl_value watch_op(batch_observer *base, batch_call *c,
     batch_way way;
     bl_value result = proceed(c, &way);
     if (way != WAY_RULE || !is_none(self->culprit) || bl_failed(result) || c->op->written_params ||
-        strstr(c->op->stem, "empty"))
+        op_is(c->op, UNINITIALISED))
         return result;
     batch_observe(NULL);
     bl_scope scope = bl_enter();
@@ -138,7 +127,7 @@ static bl_value watch_op(batch_observer *base, batch_call *c,
 
 static bl_value check_vmap(bl_value f, bl_value args, const bl_check_options *options) {
     bl_value mapped = bl_vmap(f, .in_dims = options->in_dims);
-    bl_value actual = bl_apply(mapped, copy_tensors(args));
+    bl_value actual = bl_apply(mapped, detached_copies(args));
     TRY(actual);
     bl_value expected = run_loop(f, args, options->in_dims);
     if (bl_failed(expected))
@@ -148,7 +137,7 @@ static bl_value check_vmap(bl_value f, bl_value args, const bl_check_options *op
         return how;
     op_finder finder = {{watch_op}, options->tolerance, BL_NONE};
     batch_observer *previous = batch_observe(&finder.base);
-    bl_apply(mapped, copy_tensors(args));
+    bl_apply(mapped, detached_copies(args));
     batch_observe(previous);
     bl_value error =
         is_none(finder.culprit)

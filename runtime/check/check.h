@@ -9,7 +9,7 @@
 bl_value compare_trees(bl_value actual, bl_value expected, double tolerance);
 
 /* `tree` with a copy of each tensor. */
-bl_value copy_tensors(bl_value tree);
+bl_value detached_copies(bl_value tree);
 
 /* Checks f's derivatives at `args`, by the differentiable tensors that `argnums` selects (all, if
  * it is the default). Returns none or an error. */

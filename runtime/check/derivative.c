@@ -7,21 +7,25 @@
 
 #include <batchlift/ops.h>
 #include <math.h>
-#include <string.h>
 
-/* A function of the tuple of its varied leaves. The state is (f, args, a bool for each leaf). */
+/* `f` as a function of the tuple of its varied leaves. */
+typedef struct partial {
+    bl_value f, args, is_varied; /* a bool for each leaf */
+} partial;
+
 static bl_value run_varied(bl_value state, bl_value call) {
-    const bl_value *part = items_of(state);
-    bl_value leaves = bl_tree_leaves(part[1]), varied = bl_at(call, 0);
+    partial p = UNPACK(partial, state);
+    bl_value leaves = bl_tree_leaves(p.args), varied = bl_at(call, 0);
     bl_value *items = scratch(item_count(leaves), sizeof *items);
     if (!items)
         return OUT_OF_MEMORY;
     for (size_t i = 0, next = 0; i < item_count(leaves); i++) {
-        bl_value leaf = bl_as_int(bl_at(part[2], i)) ? bl_at(varied, next++) : items_of(leaves)[i];
+        bl_value leaf =
+            bl_as_int(bl_at(p.is_varied, i)) ? bl_at(varied, next++) : items_of(leaves)[i];
         items[i] = is_tensor(leaf) ? bl_clone(leaf) : leaf; /* f may write to it */
     }
     bl_value results =
-        bl_tree_leaves(bl_apply(part[0], tree_unflatten(part[1], with_items(leaves, items))));
+        bl_tree_leaves(bl_apply(p.f, tree_unflatten(p.args, with_items(leaves, items))));
     bl_value kept = BL_EMPTY;
     for (size_t i = 0; i < item_count(results); i++)
         kept = is_differentiable(items_of(results)[i]) ? tuple_append(kept, items_of(results)[i])
@@ -80,7 +84,7 @@ static bool all_double(bl_value leaves) {
 
 /* None, or a string that says which mode differs from finite differences, and how. */
 static bl_value compare_modes(bl_value f, bl_value args, bl_value varied, double tolerance) {
-    bl_value g = function_with_state(run_varied, BL_TUPLE(f, args, varied));
+    bl_value g = function_with_state(run_varied, PACK(partial, f, args, varied));
     bl_value at = varied_point(args, varied);
     bl_value recorded = BL_CALL(bl_vjp(g), at);
     TRY(recorded);
@@ -116,14 +120,9 @@ static bl_value is_tracked(bl_value leaf, void *tracker) {
     return bl_bool(derivative_tracks(tracker, leaf));
 }
 
-static bl_value plain_leaf(bl_value leaf, void *unused) {
-    (void)unused;
-    return bl_stop_gradient(unwrap_fully(leaf));
-}
-
 static bl_value compare_alone(void *context) {
     const struct search *call = context;
-    return compare_modes(call->f, tree_map(call->args, plain_leaf, NULL), call->varied,
+    return compare_modes(call->f, bl_stop_gradient(plain_tensors(call->args)), call->varied,
                          call->tolerance);
 }
 
@@ -154,7 +153,7 @@ static void see_function(level *base, bl_value f, bl_value args) {
 }
 
 static bl_value see_op(level *base, const op_record *op, const bl_value *args) {
-    bl_value how = op_draws(op, args) || strstr(op->stem, "empty")
+    bl_value how = op_draws(op, args) || op_is(op, UNINITIALISED)
                        ? BL_NONE
                        : try_call((finder_level *)base, op_function(op),
                                   bl_tuple((size_t)op->param_count, args));
@@ -207,14 +206,14 @@ bl_value check_derivatives(bl_value f, bl_value args, bl_value argnums, double t
     }
     bl_value wide = tree_map(args, widened, NULL);
     bl_scope scope = bl_enter();
-    args = bl_failed(bl_leave(scope, bl_apply(f, copy_tensors(wide)))) ? args : wide;
+    args = bl_failed(bl_leave(scope, bl_apply(f, detached_copies(wide)))) ? args : wide;
     bl_value varied = varied_leaves(args, argnums), how = compare_modes(f, args, varied, tolerance);
     if (is_none(how) || bl_failed(how))
         return how;
     struct search search = {f, .tolerance = tolerance, .culprit = BL_NONE};
     bl_value at = varied_point(args, varied);
     BL_CALL(bl_vjp(function_with_state(run_varied,
-                                       BL_TUPLE(bl_fn(run_searching, &search), args, varied))),
+                                       PACK(partial, bl_fn(run_searching, &search), args, varied))),
             at);
     bl_value error =
         is_none(search.culprit)

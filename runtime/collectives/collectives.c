@@ -40,6 +40,10 @@ typedef struct collective {
 
 static bl_value pass_down(collective c, bl_value x);
 
+static const char *name_of(bl_value axis) {
+    return bl_as_string(UNPACK(named_axis, axis).name);
+}
+
 /* At the named vmap --------------------------------------------------------------------------- */
 
 static bl_value over_ranks(collective_kind kind, const collective *c, bl_value x) {
@@ -115,21 +119,26 @@ static bl_value start(collective c, bl_value x) {
 
 /* On the way there ---------------------------------------------------------------------------- */
 
-/* The state is a collective's members, and the size of its argument's first own dim. */
+/* A collective's members, and the size of its argument's first own dim. */
+typedef struct saved_collective {
+    bl_value kind, axis, size, start, lead, shards, routes, rows;
+} saved_collective;
+
 static bl_value run_transposed(bl_value state, bl_value call) {
-    const bl_value *part = items_of(state), cotangent = bl_at(bl_at(call, 0), 0);
-    collective c = {(collective_kind)bl_as_int(part[0]),
-                    part[1],
-                    bl_as_int(part[2]),
-                    bl_as_int(part[3]),
-                    bl_as_int(part[4]),
-                    part[5],
-                    part[6]};
+    saved_collective saved = UNPACK(saved_collective, state);
+    bl_value cotangent = bl_at(bl_at(call, 0), 0);
+    collective c = {(collective_kind)bl_as_int(saved.kind),
+                    saved.axis,
+                    bl_as_int(saved.size),
+                    bl_as_int(saved.start),
+                    bl_as_int(saved.lead),
+                    saved.shards,
+                    saved.routes};
     if (is_none(cotangent))
         return BL_TUPLE(BL_NONE);
     if (c.kind == JOIN) {
         c.kind = ADD;
-        return BL_TUPLE(bl_narrow(pass_down(c, cotangent), c.lead, c.start, bl_as_int(part[7])));
+        return BL_TUPLE(bl_narrow(pass_down(c, cotangent), c.lead, c.start, bl_as_int(saved.rows)));
     }
     if (c.kind == GATHER || c.kind == REDUCE_SCATTER)
         c.kind = c.kind == GATHER ? REDUCE_SCATTER : GATHER;
@@ -139,9 +148,10 @@ static bl_value run_transposed(bl_value state, bl_value call) {
 }
 
 static bl_value pullback_of(collective c, bl_value x) {
+    bl_value rows = bl_int(c.kind == JOIN ? bl_size(x, c.lead) : 0);
     return function_with_state(run_transposed,
-                               BL_TUPLE((int)c.kind, c.axis, c.size, c.start, c.lead, c.shards,
-                                        c.routes, c.kind == JOIN ? bl_size(x, c.lead) : 0));
+                               PACK(saved_collective, bl_int(c.kind), c.axis, bl_int(c.size),
+                                    bl_int(c.start), bl_int(c.lead), c.shards, c.routes, rows));
 }
 
 static bl_value at_the_ranks(collective c, bl_value x) {
@@ -158,13 +168,13 @@ static bl_value at_the_ranks(collective c, bl_value x) {
                  0);
 }
 
-typedef struct lowered {
+typedef struct call_below {
     collective c;
     bl_value x, tangent;
-} lowered;
+} call_below;
 
-static bl_value lower(void *context) {
-    const lowered *call = context;
+static bl_value run_below(void *context) {
+    const call_below *call = context;
     bl_value result = pass_down(call->c, call->x);
     return BL_TUPLE(result, is_none(call->tangent) ? BL_NONE : pass_down(call->c, call->tangent));
 }
@@ -174,12 +184,12 @@ static bl_value zeros_like(void *tensor) {
 }
 
 static bl_value through_derivative(derivative_level *self, collective c, bl_value x) {
-    lowered call = {c, unwrap(&self->base, x),
-                    self->forward ? derivative_tangent(self, x) : BL_NONE};
+    call_below call = {c, unwrap(&self->base, x),
+                       self->forward ? derivative_tangent(self, x) : BL_NONE};
     /* Another rank may have a tangent where this one, with an empty shard, has none. */
     if (self->forward && is_none(call.tangent) && is_none(c.axis) && is_differentiable(x))
         call.tangent = derivative_below(self, zeros_like, &call.x);
-    bl_value pair = derivative_below(self, lower, &call), outputs = BL_TUPLE(bl_at(pair, 0));
+    bl_value pair = derivative_below(self, run_below, &call), outputs = BL_TUPLE(bl_at(pair, 0));
     if (self->forward)
         return bl_at(derivative_attach_tangents(self, outputs, BL_TUPLE(bl_at(pair, 1))), 0);
     return bl_at(derivative_attach_pullback(self, BL_TUPLE(x), outputs, pullback_of(c, x)), 0);
@@ -194,14 +204,14 @@ static bl_value pass_down(collective c, bl_value x) {
         return at_the_ranks(c, x);
     if (!current)
         return fail("a collective over the axis \"%s\" is differentiated after its vmap has ended",
-                    bl_as_string(items_of(c.axis)[AXIS_NAME]));
+                    name_of(c.axis));
     if (!to_ranks && batch && batch->axis.bits == c.axis.bits)
         return at_own_vmap(batch, &c, x);
     if (!to_ranks && branch_divides(current, c.axis))
         return fail("a collective over the axis \"%s\" is in a branch or a loop body that runs for "
                     "only some of its examples. Move it out, or make the predicate a collective's "
                     "result",
-                    bl_as_string(items_of(c.axis)[AXIS_NAME]));
+                    name_of(c.axis));
     if (as_derivative(current))
         return through_derivative(as_derivative(current), c, x);
     bool mapped = cell_at(current, x) && cell_of(x)->batched;
@@ -231,7 +241,7 @@ typedef struct request {
 static batch_level *innermost_named(level *at, const char *axis) {
     for (; at; at = at->parent)
         if (as_batch(at) && !is_none(as_batch(at)->axis) &&
-            strcmp(bl_as_string(items_of(as_batch(at)->axis)[AXIS_NAME]), axis) == 0)
+            strcmp(name_of(as_batch(at)->axis), axis) == 0)
             return as_batch(at);
     return NULL;
 }
@@ -240,9 +250,8 @@ static bl_value unknown_axis(const request *r, const char *axis) {
     const char *others = "";
     for (level *at = level_current(); at; at = at->parent)
         if (as_batch(at) && !is_none(as_batch(at)->axis))
-            others =
-                bl_as_string(format_string("%s%s\"%s\"", others, *others ? ", " : "; there is ",
-                                           bl_as_string(items_of(as_batch(at)->axis)[AXIS_NAME])));
+            others = bl_as_string(format_string(
+                "%s%s\"%s\"", others, *others ? ", " : "; there is ", name_of(as_batch(at)->axis)));
     return fail("%s: no enclosing vmap has the axis_name \"%s\"%s", r->name, axis, others);
 }
 
@@ -257,7 +266,7 @@ static bl_value find_axis(request *r, const char *axis) {
         return unknown_axis(r, axis);
     r->c.axis = named ? named->axis : BL_NONE;
     r->c.size = named ? named->size : 1;
-    bl_value refusal = named ? items_of(named->axis)[AXIS_REFUSAL] : BL_NONE;
+    bl_value refusal = named ? UNPACK(named_axis, named->axis).refusal : BL_NONE;
     if (!is_none(refusal))
         return fail("%s: the axis \"%s\" %s", r->name, axis, bl_as_string(refusal));
     if (!spans)
@@ -275,7 +284,8 @@ static bl_value index_along(const request *r) {
     if (!r->level)
         return bl_full(BL_EMPTY, r->c.start, BL_INT64);
     level *previous = level_switch(r->level->base.parent);
-    bl_value all = bl_arange(r->level->size, BL_INT64, BL_NONE, items_of(r->c.axis)[AXIS_DEVICE]);
+    bl_value all =
+        bl_arange(r->level->size, BL_INT64, BL_NONE, UNPACK(named_axis, r->c.axis).device);
     all = r->c.start ? bl_add(all, r->c.start) : all;
     level_switch(previous);
     bl_value index = wrap(&r->level->base, all, true);

@@ -23,6 +23,7 @@ rank_group *ranks_current(void) {
 rank_group *ranks_switch(rank_group *group) {
     rank_group *previous = current;
     current = group;
+    set_spanning_axis(group ? group->axis : NULL);
     return previous;
 }
 

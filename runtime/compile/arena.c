@@ -14,13 +14,13 @@ size_t arena_size(const plan *p) {
 }
 
 /* The live temporaries, in the order of their places. */
-typedef struct tenants {
+typedef struct live_set {
     buffer **at;
     size_t count, peak;
-} tenants;
+} live_set;
 
 /* Takes the smallest gap that fits, or else the end. */
-static void move_in(tenants *live, buffer *b) {
+static void allocate(live_set *live, buffer *b) {
     size_t bytes = buffer_bytes(b), best = live->count, best_gap = SIZE_MAX, end = 0;
     for (size_t i = 0; i < live->count; i++) {
         size_t gap = live->at[i]->place - end;
@@ -42,12 +42,12 @@ static void move_in(tenants *live, buffer *b) {
 
 /* A whole copy of a temporary that is not needed again takes it over. This is what makes a series
  * of writes into parts of one tensor cost no more than those parts. */
-static bool takes_over(plan *p, tenants *live, int position) {
+static bool takes_over(plan *p, live_set *live, int position) {
     const step *s = p->steps[position];
     if (!is_copy(p, s) || s->blocks)
         return false;
     buffer *to = &p->buffers[s->operands[0].buffer], *from = &p->buffers[s->operands[1].buffer];
-    if (to->home != HOME_ARENA || from->home != HOME_ARENA || from->kept ||
+    if (to->storage != IN_ARENA || from->storage != IN_ARENA || from->kept ||
         from->last != position || to->first != position || to->count != from->count ||
         step_size(s) != to->count || s->operands[1].offset != 0 ||
         memcmp(s->operands[0].strides, s->operands[1].strides, sizeof s->sizes) != 0)
@@ -58,18 +58,19 @@ static bool takes_over(plan *p, tenants *live, int position) {
     return true;
 }
 
-/* Gives the bytes that the buffers of one home need. */
-static size_t place_home(plan *p, home where, tenants live) {
+/* Gives the bytes that the buffers in one kind of storage need. */
+static size_t place_storage(plan *p, storage where, live_set live) {
     for (int position = 0; position < (int)p->step_count; position++) {
         step *s = p->steps[position];
         bool written;
-        if (where == HOME_ARENA && takes_over(p, &live, position))
+        if (where == IN_ARENA && takes_over(p, &live, position))
             s->items = 0;
         for (int i = 0, index; s->items && (index = buffer_at(s, i, &written)) >= 0; i++)
-            if (written && p->buffers[index].home == where && p->buffers[index].first == position)
-                move_in(&live, &p->buffers[index]);
+            if (written && p->buffers[index].storage == where &&
+                p->buffers[index].first == position)
+                allocate(&live, &p->buffers[index]);
         /* Another block may still be at the start of the stage. */
-        if (where == HOME_ARENA && position + 1 < s->stage_end)
+        if (where == IN_ARENA && position + 1 < s->stage_end)
             continue;
         size_t kept = 0;
         for (size_t i = 0; i < live.count; i++)
@@ -81,10 +82,10 @@ static size_t place_home(plan *p, home where, tenants live) {
 }
 
 void place_buffers(plan *p) {
-    tenants none = {(buffer **)scratch(p->buffer_count, sizeof *none.at)};
+    live_set none = {(buffer **)scratch(p->buffer_count, sizeof *none.at)};
     p->failed |= !none.at;
     if (none.at) {
-        p->arena_bytes = place_home(p, HOME_ARENA, none);
-        p->block_bytes = place_home(p, HOME_BLOCK, none);
+        p->arena_bytes = place_storage(p, IN_ARENA, none);
+        p->block_bytes = place_storage(p, IN_BLOCK, none);
     }
 }

@@ -141,6 +141,20 @@ strided add_reduction(plan *p, opcode combine, strided x, unsigned over) {
     return result;
 }
 
+/* A sum that adds more numbers than this, one after another, is left to libtorch's cascade. */
+enum { LONGEST_SUM = 8192 };
+
+bool sums_accurately(const plan *p, const strided *x, unsigned over) {
+    strided real = behind_copies(p, x);
+    int64_t length = 1, together = 1; /* neighbours in memory are summed a tile at a time */
+    for (int d = 0; d < x->rank; d++) {
+        length *= over >> d & 1 ? x->sizes[d] : 1;
+        if (over >> d & 1 && real.strides[d] == 1)
+            together = x->sizes[d] < TILE ? x->sizes[d] : TILE;
+    }
+    return length / together <= LONGEST_SUM;
+}
+
 strided add_product(plan *p, strided a, strided b, unsigned over) {
     strided shape = a, result;
     broadcast_into(&shape, &b);

@@ -1,22 +1,9 @@
-/* Takes a graph's nodes in order: folds constants, reuses equal nodes, and finds rules for the
- * rest. */
+/* Takes a graph's nodes in order, and finds a rule for each. */
 #include "compile/lower.h"
 
-#include "dispatch/dispatch.h"
 #include "graph/edit.h"
-#include "value/tree.h"
 
 #include <string.h>
-
-/* A plan keeps constants of at most this many elements; it computes larger ones on each run. */
-enum { LARGEST_CONSTANT = 16384 };
-
-typedef struct walk_state {
-    lowering l;
-    bl_value *constants;     /* by id, retained */
-    const graph_node **seen; /* lowered nodes, by hash */
-    size_t seen_room;
-} walk_state;
 
 static size_t id_of(const lowering *l, bl_value ref) {
     return graph_value_of(l->g, ref)->id;
@@ -28,10 +15,6 @@ strided tensor_for(const lowering *l, bl_value ref) {
 
 strided tensor_argument(const lowering *l, int index) {
     return tensor_for(l, l->node->args[index]);
-}
-
-int64_t integer_argument(const lowering *l, const char *name) {
-    return bl_as_int(node_argument(l->node, name));
 }
 
 bool takes_floats(const lowering *l) {
@@ -53,7 +36,7 @@ bool set_result(lowering *l, size_t index, strided tensor) {
 }
 
 /* A tensor like `meta`, at the start of a new buffer. */
-static strided tensor_like(plan *p, home where, const shim_meta *meta, const int64_t *strides) {
+static strided tensor_like(plan *p, storage where, const shim_meta *meta, const int64_t *strides) {
     strided x = {add_buffer(p, where, meta->dtype, meta->numel), meta->rank};
     for (int d = 0; d < meta->rank; d++) {
         x.sizes[d] = meta->sizes[d];
@@ -65,20 +48,20 @@ static strided tensor_like(plan *p, home where, const shim_meta *meta, const int
 strided held_tensor(plan *p, bl_value tensor) {
     shim_meta meta = meta_of(tensor);
     p->failed |= bl_failed(tensor);
-    strided x = tensor_like(p, HOME_HELD, &meta, meta.strides);
+    strided x = tensor_like(p, IN_HELD, &meta, meta.strides);
     if (!p->failed)
         p->buffers[x.buffer].tensor = value_retain(tensor);
     return x;
 }
 
 /* `x` with the strides of `meta`, from a copy in `where` if it must be. */
-static strided laid_out_as(plan *p, const strided *x, const shim_meta *meta, home where) {
+static strided laid_out_as(plan *p, const strided *x, const shim_meta *meta, storage where) {
     dims dense = dense_strides(meta);
     strided real = behind_copies(p, x);
     shim_meta found = *meta;
     found.strides = real.strides;
     bool as_recorded = same_strides(&found, meta->strides);
-    if (where == HOME_ARENA && (as_recorded || same_strides(&found, dense.at))) {
+    if (where == IN_ARENA && (as_recorded || same_strides(&found, dense.at))) {
         /* Kernels look even at the strides of dims of size 1. */
         memcpy(real.strides, as_recorded ? meta->strides : dense.at,
                (size_t)meta->rank * sizeof *dense.at);
@@ -111,7 +94,7 @@ static void lower_call(lowering *l) {
         const graph_value *value = graph_value_of(l->g, walk.tensor);
         shim_meta meta = value_meta(value);
         if (is_operand(walk.tensor))
-            *next++ = laid_out_as(p, &l->tensors[value->id], &meta, HOME_ARENA);
+            *next++ = laid_out_as(p, &l->tensors[value->id], &meta, IN_ARENA);
     }
     call->argument_count = (int)(next - call->tensors);
     for (size_t i = 0; i < item_count(node->results); i++) {
@@ -121,7 +104,7 @@ static void lower_call(lowering *l) {
         shim_meta meta = value_meta(value);
         dims dense = dense_strides(&meta);
         *next++ = l->tensors[value->id] = tensor_like(
-            p, HOME_CALL, &meta, same_strides(&meta, dense.at) ? meta.strides : dense.at);
+            p, IN_CALL_RESULT, &meta, same_strides(&meta, dense.at) ? meta.strides : dense.at);
         call->result_count++;
     }
     add_step(p, &(step){STEP_CALL, .call = call});
@@ -131,10 +114,9 @@ static void lower_call(lowering *l) {
     }
 }
 
-static const lowering_entry *entry_in(const lowering_entry *table, const op_record *op) {
-    while (table->op && (table->op[0] != op->name[0] || strcmp(table->op, op->name) != 0))
-        table++;
-    return table->op ? table : NULL;
+static const lowering_rule *rule_of(const op_record *op) {
+    const lowering_entry *entry = registry_find(RULES_LOWERING, op);
+    return entry ? &entry->rule : NULL;
 }
 
 static bool is_computable(bl_value ref) {
@@ -143,133 +125,27 @@ static bool is_computable(bl_value ref) {
 }
 
 static bool lower_by_rule(lowering *l) {
-    static const lowering_entry *const tables[] = {
-        view_lowerings, copy_lowerings, pointwise_lowerings, product_lowerings, window_lowerings};
+    l->rule = rule_of(l->node->op);
     bool computable = true;
     for (tensor_walk walk = walk_tensors(l->node->op, l->node->args); next_tensor(&walk);)
         computable &= is_computable(walk.tensor);
     for (size_t i = 0; i < item_count(l->node->results); i++)
         computable &= is_computable(result_ref(l, i));
-    for (size_t i = 0; i < (computable ? COUNT_OF(tables) : 1); i++) {
-        const lowering_entry *entry = entry_in(tables[i], l->node->op);
-        if (entry) {
-            l->detail = entry->detail;
-            return entry->rule(l);
-        }
-    }
-    return false;
-}
-
-/* Constants ---------------------------------------------------------------------------------- */
-
-static bl_value constant_for(bl_value leaf, void *context) {
-    const walk_state *state = context;
-    return is_tensor(leaf) ? state->constants[id_of(&state->l, leaf)] : leaf;
-}
-
-static bl_value evaluate(void *context) {
-    const graph_node *node = ((walk_state *)context)->l.node;
-    bl_value args[OP_MAX_ARGS] = {0};
-    for (int i = 0; i < node->op->param_count; i++)
-        TRY(args[i] = tree_map(node->args[i], constant_for, context));
-    return graph_run_node(node, args);
-}
-
-/* Computes a node whose arguments are all constants. Gives whether that settles its results: what
- * is filled with one number, and views, are better left to their rules. */
-static bool fold(walk_state *state) {
-    lowering *l = &state->l;
-    const graph_node *node = l->node;
-    for (tensor_walk walk = walk_tensors(node->op, node->args); next_tensor(&walk);)
-        if (is_none(constant_for(walk.tensor, state)))
-            return false;
-    for (size_t i = 0; i < item_count(node->results); i++)
-        if (meta_of(result_ref(l, i)).numel > LARGEST_CONSTANT)
-            return false;
-    bl_value results = node->draws ? BL_NONE : run_unseen(evaluate, state);
-    if (!is_tuple(results) || !guard_holds(node, results))
-        return false;
-    bool settles = !entry_in(view_lowerings, node->op) &&
-                   !(strcmp(node->op->name, "full") == 0 &&
-                     dtype_code(result_ref(l, 0)) == dtype_code(BL_FLOAT32));
-    for (size_t i = 0; i < item_count(results); i++) {
-        if (!is_tensor(result_ref(l, i)))
-            continue;
-        state->constants[id_of(l, result_ref(l, i))] = value_retain(items_of(results)[i]);
-        if (settles)
-            l->tensors[id_of(l, result_ref(l, i))] = held_tensor(l->plan, items_of(results)[i]);
-    }
-    return settles;
-}
-
-/* Common subexpressions ---------------------------------------------------------------------- */
-
-static bool same_argument(const lowering *l, bl_value a, bl_value b) {
-    if (is_operand(a) && is_operand(b)) {
-        const strided *x = &l->tensors[id_of(l, a)], *y = &l->tensors[id_of(l, b)];
-        bool same = x->buffer == y->buffer && x->offset == y->offset && x->rank == y->rank;
-        for (int d = 0; same && d < x->rank; d++)
-            same =
-                x->sizes[d] == y->sizes[d] && (x->sizes[d] == 1 || x->strides[d] == y->strides[d]);
-        return same;
-    }
-    if (is_tensor(a) && is_tensor(b) && !is_operand(a) && !is_operand(b))
-        return dtype_code(a) == dtype_code(b) && dtype_code(a) == dtype_code(BL_FLOAT64) &&
-               bl_same(bl_float(bl_as_float(a)), bl_float(bl_as_float(b)));
-    if (!is_tuple(a) || !is_tuple(b) || item_count(a) != item_count(b))
-        return bl_same(a, b);
-    for (size_t i = 0; i < item_count(a); i++)
-        if (!same_argument(l, items_of(a)[i], items_of(b)[i]))
-            return false;
-    return true;
-}
-
-/* Takes the results of an equal node, if there has been one. */
-static bool reuse(walk_state *state) {
-    enum { MOST_TRIES = 8 };
-    lowering *l = &state->l;
-    const graph_node *node = l->node;
-    if (node->draws || node->is_view || !node->op->tensor_params)
-        return false;
-    uint64_t hash = node->op->id;
-    for (tensor_walk walk = walk_tensors(node->op, node->args); next_tensor(&walk);) {
-        const strided *x = &l->tensors[id_of(l, walk.tensor)];
-        if (is_operand(walk.tensor))
-            hash = (hash + (uint64_t)x->buffer + ((uint64_t)x->offset << 20)) * 0x9e3779b97f4a7c15U;
-    }
-    for (size_t tries = 0; tries < MOST_TRIES; tries++) {
-        const graph_node **known = &state->seen[((hash >> 32) + tries) % state->seen_room];
-        if (!*known) {
-            *known = node;
-            return false;
-        }
-        bool same = (*known)->op == node->op && (*known)->effect >= node->effect;
-        for (int i = 0; same && i < node->op->param_count; i++)
-            same = same_argument(l, node->args[i], (*known)->args[i]);
-        for (size_t i = 0; same && i < item_count(node->results); i++)
-            if (is_tensor(result_ref(l, i)))
-                set_result(l, i, tensor_for(l, items_of((*known)->results)[i]));
-        if (same)
-            return true;
-    }
-    return false;
+    return l->rule && (computable || l->rule->any_size) && l->rule->run(l);
 }
 
 /* The two ends ------------------------------------------------------------------------------- */
 
-static void lower_sources(walk_state *state) {
-    lowering *l = &state->l;
+static void lower_sources(lowering *l) {
     for (size_t id = 0; id < l->g->value_count; id++) {
         const graph_value *value = l->g->values[id];
         shim_meta meta = value_meta(value);
         if (value->origin == FROM_INPUT) {
-            l->tensors[id] = tensor_like(l->plan, HOME_INPUT, &meta, meta.strides);
+            l->tensors[id] = tensor_like(l->plan, IN_INPUT, &meta, meta.strides);
             l->plan->buffers[l->tensors[id].buffer].place = value->index;
         } else if (value->origin != FROM_NODE && value->uses > 0) {
             l->tensors[id] = held_tensor(l->plan, value->tensor);
         }
-        if (value->origin == FROM_CONSTANT)
-            state->constants[id] = value_retain(value->tensor);
     }
 }
 
@@ -295,7 +171,7 @@ static strided lower_output(lowering *l, const graph_value *value, strided *owne
         const graph_value *source = graph_value_of(l->g, value->node->args[0]);
         owned[source->id] = lower_output(l, source, owned, depth + 1);
         lower_by_rule(&(lowering){p, l->g, value->node, .tensors = owned});
-        if (p->buffers[own->buffer].home != HOME_ARENA)
+        if (p->buffers[own->buffer].storage != IN_ARENA)
             return *own;
     }
     shim_meta meta = value_meta(value);
@@ -304,11 +180,11 @@ static strided lower_output(lowering *l, const graph_value *value, strided *owne
     shim_meta found = meta;
     found.strides = real.strides;
     dims dense = dense_strides(&meta);
-    if (b->home == HOME_CALL && !b->kept && b->count == meta.numel &&
+    if (b->storage == IN_CALL_RESULT && !b->kept && b->count == meta.numel &&
         same_strides(&found, dense.at))
-        *own = laid_out_as(p, &real, &meta, HOME_ARENA);
+        *own = laid_out_as(p, &real, &meta, IN_ARENA);
     else
-        *own = laid_out_as(p, &real, &meta, HOME_OWN);
+        *own = laid_out_as(p, &real, &meta, IN_OUTPUT);
     p->buffers[own->buffer].kept = true;
     return *own;
 }
@@ -330,15 +206,16 @@ static void lower_ends(lowering *l) {
         p->outputs[i] = lower_output(l, graph_value_of(g, items_of(leaves)[i]), owned, 0);
         buffer *b = &p->buffers[x->buffer];
         shim_meta meta = {.rank = x->rank, .sizes = x->sizes, .strides = x->strides, .numel = 1};
-        if (!b->shaper && count_of(x) == b->count && same_strides(&meta, dense_strides(&meta).at))
-            b->shaper = (int)i + 1;
+        if (b->output < 0 && count_of(x) == b->count &&
+            same_strides(&meta, dense_strides(&meta).at))
+            b->output = (int)i;
     }
     /* All are computed before any is written, since one may be what another held. */
     for (; !p->failed && p->write_count < g->write_count; p->write_count++) {
         strided *pair = &p->writes[2 * p->write_count];
         shim_meta meta = value_meta(g->writes[p->write_count].target);
         pair[0] = l->tensors[g->writes[p->write_count].target->id];
-        pair[1] = tensor_like(p, HOME_ARENA, &meta, dense_strides(&meta).at);
+        pair[1] = tensor_like(p, IN_ARENA, &meta, dense_strides(&meta).at);
         add_copy(p, &pair[1], &l->tensors[g->writes[p->write_count].source->id]);
         p->buffers[pair[1].buffer].kept = true;
     }
@@ -351,7 +228,8 @@ static bool can_express(const graph *g) {
             return false;
     }
     for (size_t i = 0; i < g->node_count; i++)
-        if (g->nodes[i]->is_view && !entry_in(view_lowerings, g->nodes[i]->op))
+        if (g->nodes[i]->is_view &&
+            !(rule_of(g->nodes[i]->op) && rule_of(g->nodes[i]->op)->any_size))
             return false;
     return true;
 }
@@ -359,24 +237,19 @@ static bool can_express(const graph *g) {
 bool lower_graph(plan *p, const graph *g) {
     if (!can_express(g))
         return false;
-    walk_state state = {{p, g, .tensors = scratch(g->value_count, sizeof(strided))},
-                        scratch(g->value_count, sizeof *state.constants),
-                        .seen_room = 4 * g->node_count + 1};
-    state.seen = (const graph_node **)scratch(state.seen_room, sizeof *state.seen);
-    add_buffer(p, HOME_ARENA, 0, 0); /* buffer 0 stands for none */
-    p->failed |= !state.l.tensors || !state.constants || !state.seen;
+    lowering l = {p, g, .tensors = scratch(g->value_count, sizeof(strided))};
+    add_buffer(p, IN_ARENA, 0, 0); /* buffer 0 stands for none */
+    p->failed |= !l.tensors;
     if (p->failed)
         return true;
-    lower_sources(&state);
+    lower_sources(&l);
     for (size_t i = 0; i < g->node_count && !p->failed; i++) {
         bl_scope scope = bl_enter();
-        state.l.node = g->nodes[i];
-        if (!fold(&state) && !reuse(&state) && !lower_by_rule(&state.l))
-            lower_call(&state.l);
+        l.node = g->nodes[i];
+        if (!lower_by_rule(&l))
+            lower_call(&l);
         p->failed |= bl_failed(bl_leave(scope, BL_NONE));
     }
-    lower_ends(&state.l);
-    for (size_t id = 0; id < g->value_count; id++)
-        value_release(state.constants[id]);
+    lower_ends(&l);
     return true;
 }

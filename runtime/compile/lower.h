@@ -4,32 +4,38 @@
 #define COMPILE_LOWER_H
 
 #include "compile/steps.h"
+#include "ops/registry.h"
 
 /* One node on its way to steps. */
 typedef struct lowering {
     plan *plan;
     const graph *g;
     const graph_node *node;
-    const char *detail; /* from the rule's entry */
-    strided *tensors;   /* where each value is, by id */
+    const struct lowering_rule *rule;
+    strided *tensors; /* where each value is, by id */
 } lowering;
 
-/* A rule gives false to decline. It may have added steps by then, which nothing will read. */
+typedef struct lowering_rule {
+    /* Gives false to decline. It may have added steps by then, which nothing will read. */
+    bool (*run)(lowering *l);
+    /* A kind's settings: a formula or a parameter's name, and a view of `x` with these arguments.
+     */
+    const char *text;
+    strided (*view)(plan *p, strided x, const bl_value *args);
+    /* It adds no step, so it also takes tensors that have no elements or very many dims. */
+    bool any_size;
+} lowering_rule;
+
 typedef struct lowering_entry {
     const char *op;
-    bool (*rule)(lowering *l);
-    const char *detail;
+    lowering_rule rule;
 } lowering_entry;
 
-/* Each ends with an entry for no op. The rules in the first take any dtype and any size; the others
- * see only nodes whose tensors have elements. */
-extern const lowering_entry view_lowerings[], copy_lowerings[], pointwise_lowerings[],
-    product_lowerings[], window_lowerings[];
+#define LOWERING_RULES(table) REGISTER_RULES(RULES_LOWERING, table)
 
-/* The node's arguments, by position or by name. */
+/* Where a ref is, or the node's argument at a position. arg(l->node, name) reads any by name. */
 strided tensor_for(const lowering *l, bl_value ref);
 strided tensor_argument(const lowering *l, int index);
-int64_t integer_argument(const lowering *l, const char *name);
 
 /* Whether each tensor argument is float32. */
 bool takes_floats(const lowering *l);
@@ -51,9 +57,6 @@ strided view_sliced(strided x, int dim, int64_t start, int64_t count, int64_t pa
 strided view_unsqueezed(strided x, int dim);
 strided view_squeezed(strided x, int dim);
 strided view_transposed(strided x, int a, int b);
-
-/* The view that a node takes of `x`, whose own arguments start at `args`. */
-strided view_named(plan *p, const char *stem, strided x, const bl_value *args);
 
 /* Computations in float32. */
 

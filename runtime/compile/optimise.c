@@ -37,7 +37,7 @@ static void remove_dead_steps(plan *p) {
 /* A map with one reader moves into it, unless that would compute its elements more than once. */
 static bool fuse_operand(plan *p, step *reader, int index) {
     const buffer *b = &p->buffers[reader->operands[index].buffer];
-    if (b->home != HOME_ARENA || b->kept || b->writers != 1 || b->readers != 1)
+    if (b->storage != IN_ARENA || b->kept || b->writers != 1 || b->readers != 1)
         return false;
     const step *source = p->steps[b->first];
     return is_plain_map(source) && step_size(source) == b->count && step_size(reader) <= b->count &&
@@ -93,7 +93,7 @@ static void remove_copy(plan *p, size_t position) {
     const step *copy = p->steps[position];
     const int source = copy->operands[1].buffer;
     buffer *from = &p->buffers[source], *to = &p->buffers[copy->operands[0].buffer];
-    if (from->home != HOME_ARENA || from->kept || to->layered || !takes_all(p, copy))
+    if (from->storage != IN_ARENA || from->kept || to->layered || !takes_all(p, copy))
         return;
     for (int pass = 0; pass < 2; pass++) { /* all of them, or none */
         for (int i = from->first; i <= from->last; i++) {

@@ -75,7 +75,8 @@ bl_value plan_new(bl_value recorded) {
     plan *p = memory_new(1, sizeof *p);
     bl_value object = p ? object_new(p, free_plan) : OUT_OF_MEMORY;
     TRY(object);
-    const graph *g = graph_of(recorded);
+    graph *g = graph_of(recorded);
+    TRY(graph_simplify(g));
     p->kernels = chosen_kernels ? chosen_kernels : kernels_at(0);
     for (size_t i = 0; i < g->node_count; i++)
         p->draws |= g->nodes[i]->draws;
@@ -89,15 +90,15 @@ bl_value plan_new(bl_value recorded) {
 }
 
 static void put_buffers(text *out, const plan *p, const step *s, bool results) {
-    static const char *const homes[] = {[HOME_ARENA] = "t",   [HOME_BLOCK] = "b",
-                                        [HOME_OWN] = "out",   [HOME_CALL] = "r",
-                                        [HOME_INPUT] = "arg", [HOME_HELD] = "held"};
+    static const char *const prefixes[] = {[IN_ARENA] = "t",    [IN_BLOCK] = "b",
+                                           [IN_OUTPUT] = "out", [IN_CALL_RESULT] = "r",
+                                           [IN_INPUT] = "arg",  [IN_HELD] = "held"};
     bool written;
     for (int i = 0, count = 0, index; (index = buffer_at(s, i, &written)) >= 0; i++) {
         const buffer *b = &p->buffers[index];
         if (written == results)
-            text_add(out, "%s%s%zu", count++ ? ", " : "", homes[b->home],
-                     b->home == HOME_INPUT ? b->place : (size_t)index);
+            text_add(out, "%s%s%zu", count++ ? ", " : "", prefixes[b->storage],
+                     b->storage == IN_INPUT ? b->place : (size_t)index);
     }
 }
 

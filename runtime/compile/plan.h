@@ -5,7 +5,7 @@
 #include "compile/kernels/kernels.h"
 #include "graph/graph.h"
 
-/* An object that owns the plan for the graph that `recorded` owns. */
+/* An object that owns the plan for the graph that `recorded` owns, which it simplifies. */
 bl_value plan_new(bl_value recorded);
 
 /* Runs a plan on arguments like those that it was recorded with, given as their `count` leaves.

@@ -41,36 +41,36 @@ static bool find_memory(replay *run, size_t index) {
     const plan *p = run->plan;
     const buffer *b = &p->buffers[index];
     memory *m = &run->buffers[index];
-    switch (b->home) {
-    case HOME_ARENA:
+    switch (b->storage) {
+    case IN_ARENA:
         m->data = run->buffers[0].data + b->place;
         return true;
-    case HOME_BLOCK:
+    case IN_BLOCK:
         m->data = run->buffers[0].data + p->arena_bytes + b->place;
         return true;
-    case HOME_OWN:
-        if (!b->shaper)
+    case IN_OUTPUT:
+        if (b->output < 0)
             return settle(m, new_flat(b->dtype, b->count));
-        shim_meta meta = meta_for(p, &p->outputs[b->shaper - 1]);
+        shim_meta meta = meta_for(p, &p->outputs[b->output]);
         return settle(m, shim_empty(&meta));
-    case HOME_CALL:
+    case IN_CALL_RESULT:
         return true;
     default:
         return settle(
-            m, shim_retain(tensor_of(b->home == HOME_INPUT ? run->leaves[b->place] : b->tensor)));
+            m, shim_retain(tensor_of(b->storage == IN_INPUT ? run->leaves[b->place] : b->tensor)));
     }
 }
 
 static bl_value tensor_at(const replay *run, const strided *x) {
     const buffer *b = &run->plan->buffers[x->buffer];
-    shim_tensor *base = run->buffers[b->home == HOME_ARENA ? 0 : x->buffer].tensor;
+    shim_tensor *base = run->buffers[b->storage == IN_ARENA ? 0 : x->buffer].tensor;
     shim_meta meta = meta_for(run->plan, x), whole;
     shim_describe(base, &whole);
-    bool same = b->home != HOME_ARENA && x->offset == 0 && whole.rank == x->rank;
+    bool same = b->storage != IN_ARENA && x->offset == 0 && whole.rank == x->rank;
     for (int d = 0; same && d < x->rank; d++)
         same = whole.sizes[d] == x->sizes[d] && whole.strides[d] == x->strides[d];
     meta.offset +=
-        b->home == HOME_ARENA ? (int64_t)(b->place / shim_dtype_size(b->dtype)) : whole.offset;
+        b->storage == IN_ARENA ? (int64_t)(b->place / shim_dtype_size(b->dtype)) : whole.offset;
     return tensor_adopt(same ? shim_retain(base) : shim_view(base, &meta));
 }
 
@@ -125,7 +125,7 @@ static void run_kernel(const replay *run, const step *s, int64_t block, int64_t 
         const operand *x = &s->operands[i];
         work.data[i] =
             run->buffers[x->buffer].data + (x->offset + block * x->block_stride) * x->width;
-        if (worker && p->buffers[x->buffer].home == HOME_BLOCK)
+        if (worker && p->buffers[x->buffer].storage == IN_BLOCK)
             work.data[i] += (size_t)worker * p->block_bytes;
     }
     if (s->threaded && s->items)
@@ -157,7 +157,7 @@ static void release_spent(replay *run, int position) {
     bool written;
     for (int i = 0, index; (index = buffer_at(run->plan->steps[position], i, &written)) >= 0; i++) {
         const buffer *b = &run->plan->buffers[index];
-        if (b->home == HOME_CALL && b->last == position && !b->kept) {
+        if (b->storage == IN_CALL_RESULT && b->last == position && !b->kept) {
             shim_release(run->buffers[index].tensor);
             run->buffers[index].tensor = NULL;
         }

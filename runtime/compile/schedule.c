@@ -124,16 +124,16 @@ static void schedule_product(const plan *p, step *s, int threads) {
 static void lay_out_pooling(const step *s, int64_t *keys) {
     const int64_t *strides = s->operands[2].strides;
     int64_t pixel = s->kind == STEP_MAX_POOL ? strides[IN_COLUMN] : strides[OUT_COLUMN];
-    for (int d = POOL_LOOPS; d < s->rank; d++)
+    for (int d = POOLING_LOOPS; d < s->rank; d++)
         keys[d] = strides[d] && strides[d] < pixel ? strides[d] - RANKING : strides[d] + 1;
 }
 
 static void schedule_pooling(const plan *p, step *s) {
     tidy_loops(s, s->operands[0].strides);
-    if (s->rank == POOL_LOOPS)
+    if (s->rank == POOLING_LOOPS)
         s->sizes[s->rank++] = 1;
     s->items = ceiling(s->sizes[s->rank - 1], p->kernels->lanes);
-    for (int d = POOL_LOOPS; d < s->rank - 1; d++)
+    for (int d = POOLING_LOOPS; d < s->rank - 1; d++)
         s->items *= s->sizes[d];
     s->threaded = 8 * operand_extent(s, 0) >= THREADED_MAP;
 }
@@ -267,7 +267,7 @@ void schedule_steps(plan *p) {
         if (s->kind == STEP_CALL)
             continue;
         const buffer *result = &p->buffers[s->operands[0].buffer];
-        bool streams = result->home == HOME_OWN && result->readers == 0 &&
+        bool streams = result->storage == IN_OUTPUT && result->readers == 0 &&
                        returned > CACHED_BYTES && buffer_bytes(result) >= STREAMED_BYTES;
         schedule_step(p, s, streams);
         if (s->tail)

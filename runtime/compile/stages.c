@@ -100,7 +100,7 @@ static void divide_stage(plan *p, int begin, int end, int64_t slices, int64_t si
         int64_t turns = s->sizes[d] / slices;
         for (int i = 0; i < s->operand_count; i++) {
             const buffer *b = &p->buffers[s->operands[i].buffer];
-            bool local = b->home == HOME_ARENA && !b->kept && b->first >= begin && b->last < end;
+            bool local = b->storage == IN_ARENA && !b->kept && b->first >= begin && b->last < end;
             s->operands[i].block_stride = local ? 0 : size * turns * s->operands[i].strides[d];
         }
         s->stage_end = end;
@@ -118,8 +118,8 @@ static void divide_stage(plan *p, int begin, int end, int64_t slices, int64_t si
         for (int i = 0; i < p->steps[position]->written_count; i++) {
             const operand *result = &p->steps[position]->operands[i];
             buffer *b = &p->buffers[result->buffer];
-            if (b->home == HOME_ARENA && !result->block_stride) {
-                b->home = HOME_BLOCK;
+            if (b->storage == IN_ARENA && !result->block_stride) {
+                b->storage = IN_BLOCK;
                 b->count = b->count / slices * size;
             }
         }

@@ -5,11 +5,11 @@
 
 #include <string.h>
 
-int add_buffer(plan *p, home where, int dtype, int64_t count) {
+int add_buffer(plan *p, storage where, int dtype, int64_t count) {
     p->failed = p->failed || !grow_array(&p->buffers, p->buffer_count, sizeof *p->buffers);
     if (p->failed)
         return 0;
-    p->buffers[p->buffer_count] = (buffer){where, dtype, count};
+    p->buffers[p->buffer_count] = (buffer){where, dtype, count, .output = -1};
     return (int)p->buffer_count++;
 }
 
@@ -21,7 +21,7 @@ strided add_tensor(plan *p, int dtype, int rank, const int64_t *sizes) {
         made.strides[d] = count;
         count *= sizes[d];
     }
-    made.buffer = add_buffer(p, HOME_ARENA, dtype, count);
+    made.buffer = add_buffer(p, IN_ARENA, dtype, count);
     return made;
 }
 
@@ -229,7 +229,7 @@ bool absorb_map(step *reader, int index, const step *source) {
 /* The one map that makes a temporary, or NULL. */
 static const step *sole_writer(const plan *p, int index) {
     const buffer *b = &p->buffers[index];
-    const step *s = b->home == HOME_ARENA && b->writers == 1 ? p->steps[b->first] : NULL;
+    const step *s = b->storage == IN_ARENA && b->writers == 1 ? p->steps[b->first] : NULL;
     return s && is_plain_map(s) && step_size(s) == b->count ? s : NULL;
 }
 
@@ -335,7 +335,7 @@ void add_copy(plan *p, const strided *to, const strided *from) {
 
 /* Lays result `index` out in the order of `keys`. Gives the copy that makes the result as it was.
  */
-static step relay(plan *p, step *s, int index, const int64_t *keys, unsigned repeated) {
+static step lay_out_result(plan *p, step *s, int index, const int64_t *keys, unsigned repeated) {
     operand *result = &s->operands[index], *moved;
     step copy = {STEP_MAP, s->rank, .operand_count = 2, .written_count = 1, .length = 1};
     copy.program[0] = (instruction){OP_LOAD, {1}};
@@ -355,7 +355,7 @@ static step relay(plan *p, step *s, int index, const int64_t *keys, unsigned rep
     }
     if (memcmp(moved->strides, result->strides, sizeof moved->strides) == 0)
         return (step){0};
-    moved->buffer = add_buffer(p, HOME_ARENA, p->buffers[result->buffer].dtype, count);
+    moved->buffer = add_buffer(p, IN_ARENA, p->buffers[result->buffer].dtype, count);
     *result = *moved;
     return copy;
 }
@@ -374,7 +374,7 @@ static void straighten_input(plan *p, step *s, int index) {
     copy.program[0] = (instruction){OP_LOAD, {1}};
     copy.operands[1] = *input;
     *input = (operand){
-        add_buffer(p, HOME_ARENA, p->buffers[input->buffer].dtype, operand_extent(s, index))};
+        add_buffer(p, IN_ARENA, p->buffers[input->buffer].dtype, operand_extent(s, index))};
     int64_t count = 1;
     for (int d = s->rank; d-- > 0; count *= copy.sizes[d]) {
         copy.sizes[d] = copy.operands[1].strides[d] ? s->sizes[d] : 1;
@@ -398,7 +398,7 @@ void add_defining_step(plan *p, step *s) {
                 repeated &= ~(1U << d);
     step copies[2];
     for (int i = 0; i < s->written_count; i++)
-        copies[i] = relay(p, s, i, keys, repeated);
+        copies[i] = lay_out_result(p, s, i, keys, repeated);
     for (int d = 0; d < s->rank; d++)
         s->sizes[d] = repeated >> d & 1 ? 1 : s->sizes[d];
     tidy_loops(s, s->operands[0].strides);

@@ -19,24 +19,25 @@ typedef struct strided {
 
 enum { NUMBER = -1 };
 
-typedef enum home {
-    HOME_ARENA, /* a part of the memory that a run allocates for its temporaries */
-    HOME_BLOCK, /* a temporary of one stage, which each thread has for the block that it is on */
-    HOME_OWN,   /* a new tensor, which the caller gets */
-    HOME_CALL,  /* what one of libtorch's ops returned */
-    HOME_INPUT,
-    HOME_HELD /* a capture or a constant */
-} home;
+typedef enum storage {
+    IN_ARENA,  /* a part of the memory that a run allocates for its temporaries */
+    IN_BLOCK,  /* a temporary of one stage, which each thread has for the block that it is on */
+    IN_OUTPUT, /* a new tensor, which the caller gets */
+    IN_CALL_RESULT, /* what one of libtorch's ops returned */
+    IN_INPUT,
+    IN_HELD /* a capture or a constant */
+} storage;
 
 typedef struct buffer {
-    home home;
+    storage storage;
     int dtype;
     int64_t count;
     size_t place;    /* bytes into the arena, or the position among the arguments' leaves */
-    bl_value tensor; /* HOME_HELD */
+    bl_value tensor; /* IN_HELD */
     bool layered;    /* later writes go over earlier ones */
     bool kept;       /* it is needed after the last step */
-    int shaper;      /* HOME_OWN: 1 + the output that is the whole of it, or 0 */
+    int output; /* if one output covers all of it, which one: it is allocated in that shape. Else
+                   -1. */
     int writers, readers;
     int first, last; /* the first step that writes it, and the last that touches it */
 } buffer;
@@ -68,7 +69,7 @@ typedef struct plan {
 
 /* Building. After a failure these do nothing, and give tensors that are harmless to pass on. */
 
-int add_buffer(plan *p, home where, int dtype, int64_t count);
+int add_buffer(plan *p, storage where, int dtype, int64_t count);
 
 /* A row-major tensor in a new buffer of the arena. */
 strided add_tensor(plan *p, int dtype, int rank, const int64_t *sizes);
@@ -111,8 +112,21 @@ bool is_plain_map(const step *s); /* one that does not reduce */
 /* Orders the loops by `keys`, largest first, and merges or drops those that it can. */
 void tidy_loops(step *s, const int64_t *keys);
 
-/* Operand `index` of `reader` is in a buffer that operand `key` of `source` covers once. Splits the
- * reader's loops as needed, and gives each operand of the source over them. False if it cannot. */
+/* clang-format off */
+/* Rewrites `source` over the loops of `reader`, so that the reader can do the source's work itself.
+ * Operand `index` of the reader must be in a buffer that operand `key` of the source covers once.
+ * `followed` gets each of the source's operands, with strides over the reader's loops, which are
+ * split where one runs across several of the source's. False if strides cannot say it.
+ *
+ * For y = exp(x.T).flatten() + 1, with x of shape [3, 2]:
+ *
+ *   source     for i < 2, j < 3:   t[3i + j] = exp(x[i + 2j])
+ *   reader     for k < 6:          y[k] = t[k] + 1
+ *   split      for j < 3, i < 2:   y[3i + j] = t[3i + j] + 1
+ *   followed                       x has the strides (2, 1) over (j, i)
+ *   fused                          y[3i + j] = exp(x[i + 2j]) + 1
+ */
+/* clang-format on */
 bool follow_operand(step *reader, int index, const step *source, int key, operand *followed);
 
 /* Computes operand `index` of the map `reader` within it, as the map `source` does, if it can. */

@@ -15,13 +15,12 @@
 
 #include <batchlift/ops.h>
 #include <batchlift/transforms.h>
-#include <string.h>
 
 /* The mask at one of the levels from the branch's parent down to the floor. */
-typedef struct stage {
+typedef struct level_mask {
     bl_value mask;  /* as the level below sees it: [B] at a vmap over which it varies, else [] */
     bl_value donor; /* [1] at such a vmap: the first taker, if there is one; else none */
-} stage;
+} level_mask;
 
 typedef struct entry {
     bl_value outside, inside;
@@ -31,7 +30,7 @@ typedef struct entry {
 typedef struct branch_level {
     level base;
     const takers *who;
-    stage stages[BL_MAX_NESTING + 1]; /* by depth; unused if all examples take the branch */
+    level_mask masks[BL_MAX_NESTING + 1]; /* by depth; unused if all examples take the branch */
     shim_modes modes;
     uint64_t first_serial;
     entry *entries;
@@ -66,10 +65,10 @@ bl_value takers_of(bl_value mask, takers *found) {
 }
 
 /* Below a vmap, what takes the branch is each group of examples in which one does. */
-static bl_value plan_stages(branch_level *self) {
+static bl_value find_masks(branch_level *self) {
     bl_value mask = self->who->mask;
     for (level *at = self->base.parent; at != self->who->floor->parent; at = at->parent) {
-        stage *here = &self->stages[at->depth];
+        level_mask *here = &self->masks[at->depth];
         bool varies = is_mapped_at(at, mask);
         here->mask = mask = unwrap(at, mask);
         if (varies) {
@@ -88,7 +87,7 @@ static bl_value plan_stages(branch_level *self) {
 static bl_value protect(const branch_level *self, bl_value tensor);
 
 static bl_value protect_at_vmap(const branch_level *self, level *at, bl_value tensor) {
-    const stage *here = &self->stages[at->depth];
+    const level_mask *here = &self->masks[at->depth];
     bl_value inner = unwrap(at, tensor), filled = inner;
     bool mapped = is_mapped_at(at, tensor);
     level_switch(at->parent);
@@ -112,13 +111,13 @@ static bl_value mask_cotangent(bl_value mask, bl_value call) {
                                        : bl_where(on_device_of(mask, cotangent), cotangent, 0));
 }
 
-typedef struct lowered {
+typedef struct call_below {
     const branch_level *branch;
     bl_value primal, tangent;
-} lowered;
+} call_below;
 
-static bl_value protect_lowered(void *context) {
-    lowered *pair = context;
+static bl_value protect_below(void *context) {
+    call_below *pair = context;
     pair->tangent = protect(pair->branch, pair->tangent);
     return pair->primal = protect(pair->branch, pair->primal);
 }
@@ -126,15 +125,15 @@ static bl_value protect_lowered(void *context) {
 /* A weight that all examples share stays one tensor; only its gradient is masked. */
 static bl_value protect_at_derivative(const branch_level *self, derivative_level *at,
                                       bl_value tensor) {
-    lowered pair = {self, unwrap(&at->base, tensor),
-                    at->forward ? derivative_tangent(at, tensor) : BL_NONE};
-    TRY(derivative_below(at, protect_lowered, &pair));
+    call_below pair = {self, unwrap(&at->base, tensor),
+                       at->forward ? derivative_tangent(at, tensor) : BL_NONE};
+    TRY(derivative_below(at, protect_below, &pair));
     if (!cell_at(&at->base, tensor))
         return pair.primal;
     bl_value outputs = BL_TUPLE(pair.primal);
     if (at->forward)
         return bl_at(derivative_attach_tangents(at, outputs, BL_TUPLE(pair.tangent)), 0);
-    bl_value pullback = function_with_state(mask_cotangent, self->stages[at->base.depth].mask);
+    bl_value pullback = function_with_state(mask_cotangent, self->masks[at->base.depth].mask);
     return bl_at(derivative_attach_pullback(at, BL_TUPLE(tensor), outputs, pullback), 0);
 }
 
@@ -155,7 +154,7 @@ static bl_value protect(const branch_level *self, bl_value tensor) {
     level_switch(at->parent);
     bl_value filled = protect(self, unwrap(at, tensor));
     level_switch(at);
-    return cell_at(at, tensor) ? bl_where(self->stages[at->depth].mask, tensor, bl_detach(filled))
+    return cell_at(at, tensor) ? bl_where(self->masks[at->depth].mask, tensor, bl_detach(filled))
                                : filled;
 }
 
@@ -211,22 +210,14 @@ static bool is_writable(const branch_level *self, bl_value tensor) {
     return was_made_inside(self, tensor);
 }
 
-/* Norms update their running statistics, although their schemas do not say so. */
-static bool writes_to(const op_record *op, const bl_value *args, int param) {
-    if (op->params[param].written || strncmp(op->params[param].name, "running_", 8) != 0)
-        return op->params[param].written;
-    int training = op_param_index(op, "training");
-    training = training < 0 ? op_param_index(op, "use_input_stats") : training;
-    return training >= 0 && !strstr(op->stem, "functional") && bl_as_int(args[training]);
-}
-
 static bl_value run_op(level *base, const op_record *op, const bl_value *given) {
     /* The dispatcher has entered most, but not what a closed level's wrapper stood for. */
     bl_value args[OP_MAX_ARGS] = {0};
     for (int i = 0; i < op->param_count; i++)
         TRY(args[i] = op->tensor_params >> i & 1 ? tree_map(given[i], enter_leaf, base) : given[i]);
+    uint64_t written = op_writes(op, args);
     for (tensor_walk walk = walk_tensors(op, args); next_tensor(&walk);)
-        if (writes_to(op, args, walk.param) && !is_writable((branch_level *)base, walk.tensor))
+        if (written >> walk.param & 1 && !is_writable((branch_level *)base, walk.tensor))
             return fail("cannot write into `%s` (%s), which was made outside a branch or a loop "
                         "body that runs for only some examples. Clone it there and return it",
                         op->params[walk.param].name, describe(walk.tensor));
@@ -247,7 +238,7 @@ static bl_value run_branch(branch_level *self, bl_value f, bl_value args) {
     self->modes = shim_get_modes();
     self->modes.grad = !self->modes.inference;
     if (!self->who->all)
-        TRY(plan_stages(self));
+        TRY(find_masks(self));
     self->first_serial = cell_next_serial();
     return admit(bl_apply(f, args));
 }

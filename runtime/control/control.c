@@ -1,8 +1,8 @@
 /* cond, switch, while_loop and scan: each branch or iteration runs for the examples that take it,
  * and `where` merges the results. */
-#include "autodiff/arguments.h"
 #include "control/branch.h"
 #include "dispatch/dispatch.h"
+#include "dispatch/options.h"
 #include "value/tensor.h"
 #include "value/tree.h"
 
@@ -77,11 +77,6 @@ static bl_value merge(const takers *who, bl_value taken, bl_value other) {
                     : tree_map_prefix(taken, other, "a result", choose_leaf, (void *)&who->mask);
 }
 
-static bl_value copy_leaf(bl_value leaf, void *unused) {
-    (void)unused;
-    return is_tensor(leaf) ? bl_clone(leaf) : leaf;
-}
-
 static bl_value zero_leaf(bl_value leaf, void *unused) {
     (void)unused;
     return is_tensor(leaf) ? bl_zeros_like(leaf) : leaf;
@@ -129,24 +124,9 @@ bl_value bl_switch(bl_value index, bl_value branches, bl_value operands) {
 
 /* Loops ---------------------------------------------------------------------------------------- */
 
-/* Runs `step` until it sets `*done`, keeping no state alive but the latest. */
-static bl_value iterate(bl_value (*step)(void *loop, bl_value state), void *loop, const bool *done,
-                        bl_value state) {
-    state = value_retain(state);
-    while (!*done && !bl_failed(state)) {
-        bl_scope outer = bl_enter(), scope = bl_enter();
-        bl_value next = value_retain(bl_leave(scope, step(loop, state)));
-        bl_leave(outer, BL_NONE);
-        value_release(state);
-        state = next;
-    }
-    bl_value last = value_hold(state);
-    value_release(state);
-    return last;
-}
-
 static bl_value own_tensor(bl_value leaf, void *unused) {
-    return is_number(leaf) ? bl_full(BL_EMPTY, leaf) : copy_leaf(leaf, unused);
+    (void)unused;
+    return is_number(leaf) ? bl_full(BL_EMPTY, leaf) : copy_tensors(leaf, "preserve_format");
 }
 
 static bl_value first_carry(bl_value init, const char *name) {
@@ -164,34 +144,37 @@ static bl_value goes_on(const while_loop *loop, bl_value carry) {
     return as_mask(BL_CALL(loop->condition, carry), "while_loop: the condition's result");
 }
 
+typedef struct while_state {
+    bl_value carry, mask; /* of the examples that go on */
+} while_state;
+
 /* In a branch the body gets a copy to write to, since finished examples still need the carry. */
 static bl_value run_iteration(bl_value args, void *context) {
     const while_loop *loop = context;
-    bl_value carry = loop->in_branch ? tree_map(args, copy_leaf, NULL) : args;
+    bl_value carry = loop->in_branch ? copy_tensors(args, "preserve_format") : args;
     carry = conforming(bl_apply(loop->body, carry), items_of(args)[0], "while_loop: the carry");
-    return BL_TUPLE(carry, goes_on(loop, carry));
+    return PACK(while_state, carry, goes_on(loop, carry));
 }
 
-/* The state is (carry, the mask of the examples that go on). */
 static bl_value while_step(void *context, bl_value state) {
     while_loop *loop = context;
-    bl_value carry = items_of(state)[0];
+    bl_value carry = UNPACK(while_state, state).carry;
     takers who;
-    TRY(takers_of(items_of(state)[1], &who));
+    TRY(takers_of(UNPACK(while_state, state).mask, &who));
     loop->done = !who.any || loop->iterations_left == 0;
     if (loop->done)
         return state;
     loop->iterations_left -= loop->iterations_left > 0;
     loop->in_branch = who.floor != NULL;
     return merge(&who, branch_call(&who, bl_fn(run_iteration, loop), BL_TUPLE(carry)),
-                 BL_TUPLE(carry, bl_bool(false)));
+                 PACK(while_state, carry, bl_bool(false)));
 }
 
 static bl_value run_while(while_loop *loop, bl_value init) {
     TRY(checked_function(loop->condition, "while_loop: the condition"));
     TRY(checked_function(loop->body, "while_loop: the body"));
     bl_value carry = first_carry(init, "while_loop: the carry");
-    return iterate(while_step, loop, &loop->done, BL_TUPLE(carry, goes_on(loop, carry)));
+    return iterate(while_step, loop, &loop->done, PACK(while_state, carry, goes_on(loop, carry)));
 }
 
 bl_value bl_while_loop(bl_value condition, bl_value body, bl_value init) {
@@ -245,8 +228,9 @@ static bl_value slice_at(const scan_loop *loop, int64_t position) {
 static bl_value run_scan_body(bl_value args, void *context) {
     const scan_loop *loop = context;
     bl_value carry = items_of(args)[0];
-    bl_value pair = BL_CALL(loop->body, loop->in_branch ? tree_map(carry, copy_leaf, NULL) : carry,
-                            items_of(args)[1]);
+    bl_value pair =
+        BL_CALL(loop->body, loop->in_branch ? copy_tensors(carry, "preserve_format") : carry,
+                items_of(args)[1]);
     if (!is_tuple(pair) || item_count(pair) != 2)
         return fail_kind(pair, "scan: the body's result", "a tuple (carry, y)");
     bl_value y = items_of(pair)[1];

@@ -4,7 +4,6 @@
 #include "value/tree.h"
 
 #include <pthread.h>
-#include <string.h>
 
 /* Guards the rings of views, since any thread may let go of a tensor. */
 static pthread_mutex_t ring_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -149,10 +148,26 @@ bl_value unwrap(const level *owner, bl_value value) {
     return tree_map(value, unwrap_leaf, (void *)owner);
 }
 
+bool varies_by_example(bl_value tensor) {
+    for (const cell *wrapped = cell_of(tensor); wrapped; wrapped = cell_of(wrapped->inner))
+        if (wrapped->batched)
+            return true;
+    return false;
+}
+
 bl_value unwrap_fully(bl_value tensor) {
     for (const cell *wrapped; (wrapped = cell_of(tensor));)
         tensor = wrapped->inner;
     return tensor;
+}
+
+static bl_value plain_leaf(bl_value leaf, void *unused) {
+    (void)unused;
+    return unwrap_fully(leaf);
+}
+
+bl_value plain_tensors(bl_value tree) {
+    return tree_map(tree, plain_leaf, NULL);
 }
 
 const void *memory_identity(bl_value tensor) {
@@ -166,8 +181,7 @@ bool share_memory(bl_value a, bl_value b) {
 }
 
 bool aliases_argument(const op_record *op, const bl_value *args, bl_value tensor) {
-    /* lift_fresh is how a host hands over a tensor that it has just filled. */
-    const void *memory = strcmp(op->stem, "lift_fresh") == 0 ? NULL : memory_identity(tensor);
+    const void *memory = op_is(op, ADOPTS_FRESH) ? NULL : memory_identity(tensor);
     for (tensor_walk walk = walk_tensors(op, args); memory && next_tensor(&walk);)
         if (memory_identity(walk.tensor) == memory)
             return true;

@@ -5,8 +5,6 @@
 #include "ops/registry.h"
 #include "value/tree.h"
 
-#include <string.h>
-
 typedef bl_value (*op_runner)(const op_record *op, const bl_value *bound);
 
 static _Thread_local int call_depth;
@@ -112,6 +110,25 @@ bl_value dispatch(const op_record *op, const bl_value *bound) {
     return bl_failed(result) ? located(result, op, bound) : result;
 }
 
+bl_value dispatch_unbound(const op_record *op, const bl_value *args) {
+    bl_value bound[OP_MAX_ARGS];
+    bl_value result = bind_arguments(op, (size_t)op->param_count, args, true, bound);
+    result = bl_failed(result) ? result : dispatch(op, bound);
+    return op->written_params ? note_failure(result) : result;
+}
+
+bl_value dispatch_as(const char *op_name, const op_record *op, const bl_value *args) {
+    const op_record *other = op_named(op_name);
+    if (!other)
+        return fail("a rule needs the unknown op %s", op_name);
+    bl_value taken[OP_MAX_ARGS] = {0};
+    for (int i = 0; i < other->param_count; i++) {
+        int index = op_param_index(op, other->params[i].name);
+        taken[i] = index < 0 ? BL_DEFAULT : args[index];
+    }
+    return dispatch_unbound(other, taken);
+}
+
 bl_value dispatch_below(level *self, const op_record *op, const bl_value *bound) {
     bl_value args[OP_MAX_ARGS] = {0};
     for (int i = 0; i < op->param_count; i++)
@@ -143,20 +160,6 @@ bl_value with_written_results(const op_record *op, const bl_value *bound, bl_val
         }
     }
     return op->result_count == 1 ? results[0] : bl_tuple((size_t)op->result_count, results);
-}
-
-bool op_draws(const op_record *op, const bl_value *bound) {
-    /* Attention's backward kernels are tagged as random, but repeat the draws of a given seed. */
-    if (!(op->traits & SHIM_RANDOM) || op_param_index(op, "philox_seed") >= 0)
-        return false;
-    /* The arguments that switch the drawing off when they are false or zero. */
-    static const char *const switches[] = {"train", "training", "dropout", "dropout_p"};
-    for (size_t i = 0; i < COUNT_OF(switches); i++) {
-        int index = op_param_index(op, switches[i]);
-        if (index >= 0 && is_number(bound[index]) && bl_as_float(bound[index]) == 0)
-            return false;
-    }
-    return true;
 }
 
 bool op_autocasts(const op_record *op, const bl_value *bound) {

@@ -1,9 +1,12 @@
-/* The dispatcher, and the ways into libtorch. "Bound" arguments are an array with one value for
- * each of the op's parameters, in the exact form that the schema asks for. */
+/* The dispatcher: where every op enters. */
 #ifndef DISPATCH_DISPATCH_H
 #define DISPATCH_DISPATCH_H
 
 #include "dispatch/level.h"
+#include "ops/bind.h"
+#include "ops/boxed.h"
+#include "ops/call.h"
+#include "ops/facts.h"
 
 #include <batchlift/settings.h>
 
@@ -11,18 +14,18 @@
     "inside vmap this tensor has a value for each example, so it cannot be read on the host "      \
     "(item, a data pointer, an if). Use cond or where to branch on it, or return it"
 
-/* Checks and converts `count` leading arguments and fills in the defaults. Returns none or an
- * error. With `lenient`, none is taken for any tensor, as libtorch's own formulas pass it. */
-bl_value bind_arguments(const op_record *op, size_t count, const bl_value *args, bool lenient,
-                        bl_value *bound);
-
-/* The same for a function value, which may name several overloads, and a dict of keywords or none.
- * Sets `*chosen` once the overload is known. */
-bl_value bind_call(bl_value f, size_t count, const bl_value *args, bl_value keywords,
-                   const op_record **chosen, bl_value *bound);
+/* Loads the catalog and installs the hooks, once. Returns none, or why that failed. */
+bl_value runtime_start(void);
 
 /* Runs an op at the current level. */
 bl_value dispatch(const op_record *op, const bl_value *bound);
+
+/* For rules: runs a call as it now stands, or as the overload `op_name` with the arguments whose
+ * names that shares. `c` is as for arg(). */
+#define forward(c) dispatch_unbound((c)->op, (c)->args)
+#define forward_to(c, op_name) dispatch_as(op_name, (c)->op, (c)->args)
+bl_value dispatch_unbound(const op_record *op, const bl_value *args);
+bl_value dispatch_as(const char *op_name, const op_record *op, const bl_value *args);
 
 /* A value as ops at the current level take it, or the error for a tensor that escaped from its
  * transform. A transform passes the tensors that it is given, or that its function returns,
@@ -31,9 +34,6 @@ bl_value admit(bl_value value);
 
 /* Runs an op one level below `self`, with the wrappers of `self` taken off its arguments. */
 bl_value dispatch_below(level *self, const op_record *op, const bl_value *bound);
-
-/* Enters libtorch: at its usual top (plain tensors only, unseen by any level), or at one kernel. */
-bl_value call_libtorch(const op_record *op, const bl_value *bound, shim_entry entry);
 
 /* An entry for a composite whose kernel, as it stands, does not suit wrappers. */
 typedef struct composite_entry {
@@ -44,18 +44,12 @@ typedef struct composite_entry {
 /* Runs a composite's entry, or else its kernel. Their ops come back to the current level. */
 bl_value call_composite(const op_record *op, const bl_value *bound);
 
-/* Whether this call draws random numbers: dropout outside training, for one, does not. */
-bool op_draws(const op_record *op, const bl_value *bound);
-
 /* Whether autocast would cast this call's arguments. A level lets it do so first. */
 bool op_autocasts(const op_record *op, const bl_value *bound);
 
 /* The results of an op that writes to its arguments: `result`, with each that stands for a written
  * argument replaced by that argument. */
 bl_value with_written_results(const op_record *op, const bl_value *bound, bl_value result);
-
-/* Such as "add.Tensor(self: float32[3], other: float32[4], alpha: 1)", until the scope closes. */
-const char *describe_call(const op_record *op, const bl_value *bound);
 
 /* Receives the ops that libtorch's autograd passes on. Set by the derivative transforms. */
 void dispatch_set_below_autograd(bl_value (*run)(const op_record *op, const bl_value *bound));
@@ -70,9 +64,6 @@ void call_end(void);
 
 /* Runs `work(context)` on plain tensors, unseen by any level and by autograd. */
 bl_value run_unseen(bl_value (*work)(void *context), void *context);
-
-/* Makes `error` the reason why the running shim callback fails. Returns false. */
-bool raise_in_shim(bl_value error);
 
 /* The process's setting, and its warning handler. */
 bl_fallback default_fallback(void);

@@ -4,6 +4,15 @@
 #include <batchlift/transforms.h>
 
 static _Thread_local level *current;
+static _Thread_local const char *axis_across;
+
+const char *spanning_axis(void) {
+    return axis_across;
+}
+
+void set_spanning_axis(const char *name) {
+    axis_across = name;
+}
 
 level *level_current(void) {
     return current;

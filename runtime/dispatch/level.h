@@ -79,6 +79,11 @@ bool is_being_recorded(void);
 /* Makes `target` current and returns the level that was, for switching back. */
 level *level_switch(level *target);
 
+/* The name of the axis that spans processes on this thread, or NULL. It changes what a vmap with
+ * that name means. */
+const char *spanning_axis(void);
+void set_spanning_axis(const char *name);
+
 /* A wrapper of `inner` at `owner`. */
 bl_value wrap(level *owner, bl_value inner, bool batched);
 
@@ -94,8 +99,14 @@ cell *cell_at(const level *owner, bl_value value);
 /* What the level below sees of a tensor or a list of them: itself, unless wrapped at `owner`. */
 bl_value unwrap(const level *owner, bl_value value);
 
+/* Whether any enclosing vmap maps a tensor. False for other values. */
+bool varies_by_example(bl_value tensor);
+
 /* The plain tensor under all wrappers, borrowed. It has a leading dim for each that is batched. */
 bl_value unwrap_fully(bl_value tensor);
+
+/* The same for each tensor in a tree. */
+bl_value plain_tensors(bl_value tree);
 
 /* What two tensors, wrapped or not, have in common when they have the same memory underneath. */
 const void *memory_identity(bl_value tensor);

@@ -13,20 +13,20 @@
 enum { SMALLEST = 32 << 10, STEPS = 8, SLACK = 4, CLASSES = 64 * STEPS, BUCKETS = 4093 };
 enum { ALIGNMENT = 64, HUGE_PAGE = 2 << 20 };
 
-typedef struct block {
+typedef struct pooled {
     void *buffer;
     size_t bytes;
     int size_class;
-    LIST_ENTRY(block) in_list; /* its address's bucket while in use, its size class while idle */
-    TAILQ_ENTRY(block) by_age;
-} block;
+    LIST_ENTRY(pooled) in_list; /* its address's bucket while in use, its size class while idle */
+    TAILQ_ENTRY(pooled) by_age;
+} pooled;
 
-LIST_HEAD(block_list, block);
+LIST_HEAD(pooled_list, pooled);
 
 static struct {
     pthread_mutex_t lock;
-    struct block_list in_use[BUCKETS], idle[CLASSES];
-    TAILQ_HEAD(, block) oldest_first;
+    struct pooled_list in_use[BUCKETS], idle[CLASSES];
+    TAILQ_HEAD(, pooled) oldest_first;
     size_t used_bytes, most_used_bytes, idle_bytes, limit;
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER,
           .oldest_first = TAILQ_HEAD_INITIALIZER(pool.oldest_first),
@@ -49,18 +49,18 @@ static int round_up(size_t *bytes) {
     return shift * STEPS + (int)steps - STEPS;
 }
 
-static struct block_list *bucket_of(const void *buffer) {
+static struct pooled_list *bucket_of(const void *buffer) {
     return &pool.in_use[(uintptr_t)buffer / ALIGNMENT % BUCKETS];
 }
 
-static void end_idleness(block *idle) {
+static void end_idleness(pooled *idle) {
     LIST_REMOVE(idle, in_list);
     TAILQ_REMOVE(&pool.oldest_first, idle, by_age);
     pool.idle_bytes -= idle->bytes;
 }
 
 static void trim_to(size_t idle_bytes) {
-    for (block *oldest = TAILQ_FIRST(&pool.oldest_first), *next;
+    for (pooled *oldest = TAILQ_FIRST(&pool.oldest_first), *next;
          oldest && pool.idle_bytes > idle_bytes; oldest = next) {
         next = TAILQ_NEXT(oldest, by_age);
         end_idleness(oldest);
@@ -69,10 +69,10 @@ static void trim_to(size_t idle_bytes) {
     }
 }
 
-static block *block_new(size_t bytes, int size_class) {
+static pooled *pooled_new(size_t bytes, int size_class) {
     /* Idle buffers of other sizes must not pile up far past what was ever needed at once. */
     trim_to(2 * pool.most_used_bytes - pool.used_bytes);
-    block *fresh = memory_new(1, sizeof *fresh);
+    pooled *fresh = memory_new(1, sizeof *fresh);
     bool huge = bytes >= (size_t)2 * HUGE_PAGE;
     if (!fresh || posix_memalign(&fresh->buffer, huge ? HUGE_PAGE : ALIGNMENT, bytes) != 0) {
         memory_free(fresh);
@@ -93,13 +93,13 @@ void *pool_allocate(size_t bytes) {
         return NULL;
     int size_class = round_up(&bytes);
     pthread_mutex_lock(&pool.lock);
-    block *found = NULL;
+    pooled *found = NULL;
     for (int larger = 0; !found && larger < SLACK; larger++)
         found = LIST_FIRST(&pool.idle[size_class + larger]);
     if (found)
         end_idleness(found);
     else if (pool.limit > 0) /* even one too large to keep is better off with huge pages */
-        found = block_new(bytes, size_class);
+        found = pooled_new(bytes, size_class);
     if (found) {
         LIST_INSERT_HEAD(bucket_of(found->buffer), found, in_list);
         pool.used_bytes += found->bytes;
@@ -112,7 +112,7 @@ void *pool_allocate(size_t bytes) {
 
 bool pool_free(void *buffer) {
     pthread_mutex_lock(&pool.lock);
-    block *found = LIST_FIRST(bucket_of(buffer));
+    pooled *found = LIST_FIRST(bucket_of(buffer));
     while (found && found->buffer != buffer)
         found = LIST_NEXT(found, in_list);
     bool ours = found != NULL;

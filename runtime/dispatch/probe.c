@@ -62,15 +62,6 @@ static uint64_t signature_of(const op_record *op, const bl_value *args) {
     return hash;
 }
 
-static bool shape_depends_on_values(const op_record *op, const bl_value *args) {
-    if (!(op->traits & SHIM_DYNAMIC_SHAPE) || strcmp(op->stem, "index") != 0)
-        return op->traits & SHIM_DYNAMIC_SHAPE;
-    for (tensor_walk walk = walk_tensors(op, args); next_tensor(&walk);)
-        if (walk.param > 0 && dtype_size(walk.tensor) == 1) /* a mask */
-            return true;
-    return false;
-}
-
 static bl_value recall(uint64_t signature) {
     bl_value found = BL_NONE;
     pthread_mutex_lock(&lock);
@@ -110,7 +101,7 @@ const outline *outline_of(bl_value leaf) {
 }
 
 const outline *outline_at(bl_value probed, size_t index) {
-    bl_value leaves = item_count(probed) == 2 ? items_of(probed)[1] : BL_NONE;
+    bl_value leaves = UNPACK(probe_answer, probed).leaves;
     return index < item_count(leaves) ? outline_of(items_of(leaves)[index]) : NULL;
 }
 
@@ -176,18 +167,17 @@ static bl_value to_outline(bl_value leaf, void *context) {
 
 static bl_value try_once(void *context) {
     trial *t = context;
+    uint64_t written = op_writes(t->op, t->given);
     for (int i = 0; i < t->op->param_count; i++) {
-        const op_param *param = &t->op->params[i];
-        /* The norms update their running statistics, although their schemas do not say so. */
-        t->copying = param->written || strncmp(param->name, "running_", strlen("running_")) == 0;
+        t->copying = written >> i & 1 || t->op->params[i].written;
         TRY(t->args[i] = tree_map(t->given[i], first_example, t));
     }
     bl_value results = tree_map(call_libtorch(t->op, t->args, SHIM_ENTER_PLAIN), to_outline, t);
-    return BL_TUPLE(results, bl_tree_leaves(results));
+    return PACK(probe_answer, results, bl_tree_leaves(results));
 }
 
 bl_value probe(const op_record *op, const bl_value *args, bool afresh) {
-    bool repeatable = !shape_depends_on_values(op, args);
+    bool repeatable = !op_shape_varies(op, args);
     uint64_t signature = signature_of(op, args);
     bl_value probed = repeatable && !afresh ? recall(signature) : BL_NONE;
     if (!is_none(probed))

@@ -15,7 +15,12 @@ typedef struct outline {
     int64_t sizes[];
 } outline;
 
-/* Gives the loop's error, or the pair (results, their leaves) with an outline for each tensor.
+/* The op's results with an outline for each tensor, as a tree and flat. */
+typedef struct probe_answer {
+    bl_value results, leaves;
+} probe_answer;
+
+/* Gives the loop's error, or a packed probe_answer.
  * `args` are the bound arguments at any level. With `afresh`, what is remembered is not used. */
 bl_value probe(const op_record *op, const bl_value *args, bool afresh);
 

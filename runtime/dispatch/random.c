@@ -2,8 +2,9 @@
 
 #include <batchlift/tensor.h>
 
-/* A mark is a tuple of these. */
-enum { GENERATOR, DEVICE, STATE };
+typedef struct generator_mark {
+    bl_value generator, device, state;
+} generator_mark;
 
 static bl_value named_argument(const op_record *op, const bl_value *args, const char *name) {
     int index = op_param_index(op, name);
@@ -22,7 +23,7 @@ bl_value random_mark(const op_record *op, const bl_value *args) {
         TRY(device = next_tensor(&first) ? bl_device_of(first.tensor) : bl_string("cpu"));
     shim_tensor *state =
         shim_generator_state(object_payload(generator, shim_object_free), bl_as_string(device));
-    return BL_TUPLE(generator, device, tensor_adopt(state));
+    return PACK(generator_mark, generator, device, tensor_adopt(state));
 }
 
 bl_value random_add_mark(bl_value *marks, const op_record *op, const bl_value *args) {
@@ -35,12 +36,12 @@ bl_value random_add_mark(bl_value *marks, const op_record *op, const bl_value *a
 
 bl_value random_rewind(bl_value mark) {
     TRY(mark);
-    const bl_value *parts = items_of(mark);
+    generator_mark m = UNPACK(generator_mark, mark);
     /* No op does this, so a recording would miss it. It does notice a read of memory, and gives up.
      */
-    bl_data_ptr(parts[STATE]);
-    return shim_set_generator_state(object_payload(parts[GENERATOR], shim_object_free),
-                                    bl_as_string(parts[DEVICE]), tensor_of(parts[STATE]))
+    bl_data_ptr(m.state);
+    return shim_set_generator_state(object_payload(m.generator, shim_object_free),
+                                    bl_as_string(m.device), tensor_of(m.state))
                ? BL_NONE
                : fail_from_shim();
 }

@@ -1,7 +1,8 @@
-/* Start-up: connects the core to libtorch, once per process. */
+/* Start-up: connects the dispatcher to libtorch, once per process. */
 #include "dispatch/dispatch.h"
 #include "dispatch/pool.h"
 #include "ops/registry.h"
+#include "value/print.h"
 
 #include <pthread.h>
 
@@ -29,7 +30,16 @@ static const shim_hooks hooks = {
     .free = pool_free,
 };
 
+static const char *op_name(bl_value f) {
+    bool exact;
+    const op_record *op = op_of_function(f, &exact);
+    return !op ? NULL : exact ? op->name : op->stem;
+}
+
+static const print_hooks for_printing = {op_name, unwrap_fully, run_unseen};
+
 static bl_value start(void) {
+    print_set_hooks(&for_printing);
     if (!shim_check_version())
         return fail_from_shim();
     TRY(catalog_load());

@@ -3,10 +3,11 @@
 #include "aten/direct.h"
 #include "autodiff/arguments.h"
 #include "collectives/ranks.h"
+#include "compile/cache.h"
 #include "dispatch/dispatch.h"
-#include "factors/cache.h"
 #include "factors/recipe.h"
 #include "value/tree.h"
+#include "vmap/chunks.h"
 
 #include <batchlift/clipping.h>
 #include <batchlift/compile.h>
@@ -14,30 +15,60 @@
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
-#include <string.h>
 
 /* A chunk's memory. It is more for a large model, since each chunk also passes over all parameters.
  * A GPU needs large chunks to keep it busy, so there one may take a share of the whole. */
 enum { CHUNK_BYTES = 32 << 20, CHUNK_BYTES_PER_PARAM_BYTE = 8, CHUNKS_PER_GPU = 32 };
 
-/* The settings are a tuple of these; MAX_NORM is none for grad_norms. The function's state is
- * (settings, cache). */
-enum { NAME, LOSS, MAX_NORM, CHUNK_SIZE, RANDOMNESS, AXIS_NAME };
+enum { CACHE_SIZE = 64 };
 
-/* A way to run chunks is a tuple of these. Both functions take (params, a chunk's arguments...) and
- * give a tuple of the next three. CAREFUL also copes with examples that are not finite; QUICK is
- * none, or saves the passes that this takes. RECIPE is none where the loss itself is called. */
-enum { RECIPE, QUICK, CAREFUL };
-enum { NORMS, NORMS_TOTAL, SUMS };
+typedef struct clip_settings {
+    bl_value name, loss, max_norm; /* which is none for grad_norms */
+    bl_value chunk_size, randomness, axis_name;
+} clip_settings;
+
+/* The function's state. The cache has a clip_way for each kind of example. */
+typedef struct clipper {
+    bl_value settings, cache;
+} clipper;
+
+/* A way to run chunks. Both functions take (params, a chunk's arguments...) and give a
+ * chunk_result.
+ */
+typedef struct clip_way {
+    bl_value recipe;  /* none where the loss itself is called */
+    bl_value careful; /* also copes with examples that are not finite */
+    bl_value quick;   /* none, or saves the passes that this takes */
+} clip_way;
+
+/* The state of those functions. */
+typedef struct chunk_job {
+    bl_value settings, recipe;
+} chunk_job;
+
+typedef struct chunk_result {
+    bl_value norms, norms_total, sums;
+} chunk_result;
 
 /* One chunk ------------------------------------------------------------------------------------ */
 
-/* The state is (settings, a recipe or none). Gives (norm, pieces). */
+static clip_settings settings_of(bl_value job) {
+    return UNPACK(clip_settings, UNPACK(chunk_job, job).settings);
+}
+
+static bl_value mapped_after_first(bl_value args) {
+    bl_value *in_dims = scratch(item_count(args), sizeof *in_dims);
+    for (size_t i = 0; in_dims && i < item_count(args); i++)
+        in_dims[i] = i == 0 ? BL_NONE : bl_int(0);
+    return in_dims ? with_items(args, in_dims) : OUT_OF_MEMORY;
+}
+
+/* Gives (norm, pieces). */
 static bl_value run_example(bl_value state, bl_value args) {
-    const recipe *how = recipe_of(items_of(state)[1]);
+    const recipe *how = recipe_of(UNPACK(chunk_job, state).recipe);
     bl_value params = bl_tree_leaves(items_of(args)[0]);
     bl_value outputs = how ? graph_run(graph_of(how->recorded), args)
-                           : bl_tree_leaves(bl_apply(bl_grad(bl_at(bl_at(state, 0), LOSS)), args));
+                           : bl_tree_leaves(bl_apply(bl_grad(settings_of(state).loss), args));
     TRY(params);
     TRY(outputs);
     bl_value *pieces = scratch(item_count(params), sizeof *pieces);
@@ -48,11 +79,11 @@ static bl_value run_example(bl_value state, bl_value args) {
                         : items_of(outputs)[i];
     bl_value all = with_items(params, pieces);
     return BL_TUPLE(norm_of_pieces(all, params),
-                    is_none(bl_at(bl_at(state, 0), MAX_NORM)) ? BL_NONE : all);
+                    is_none(settings_of(state).max_norm) ? BL_NONE : all);
 }
 
 static bl_value run_examples(bl_value state, bl_value args) {
-    bl_randomness randomness = (bl_randomness)bl_as_int(bl_at(bl_at(state, 0), RANDOMNESS));
+    bl_randomness randomness = (bl_randomness)bl_as_int(settings_of(state).randomness);
     return bl_apply(bl_vmap(function_with_state(run_example, state),
                             .in_dims = mapped_after_first(args), .randomness = randomness),
                     args);
@@ -67,9 +98,9 @@ static bl_value run_chunk(bl_value state, bl_value args, bool careful) {
     bl_value found = run_examples(state, args), params = bl_tree_leaves(items_of(args)[0]);
     TRY(found);
     TRY(params);
-    bl_value norms = items_of(found)[0], max_norm = bl_at(bl_at(state, 0), MAX_NORM);
+    bl_value norms = items_of(found)[0], max_norm = settings_of(state).max_norm;
     if (is_none(max_norm))
-        return BL_TUPLE(norms, BL_NONE, BL_EMPTY);
+        return PACK(chunk_result, norms, BL_NONE, BL_EMPTY);
     bl_value total = bl_sum(norms), kept = BL_NONE, usable = norms;
     if (careful && (!can_look_at(total) || !isfinite(bl_as_float(total)))) {
         kept = bl_isfinite(norms);
@@ -84,7 +115,7 @@ static bl_value run_chunk(bl_value state, bl_value args, bool careful) {
         bl_value pieces = bl_at(items_of(found)[1], i);
         sums[i] = bl_leave(scope, weighted_sum(pieces, items_of(params)[i], weights, kept));
     }
-    return BL_TUPLE(norms, total, with_items(params, sums));
+    return PACK(chunk_result, norms, total, with_items(params, sums));
 }
 
 static bl_value run_quickly(bl_value state, bl_value args) {
@@ -96,39 +127,23 @@ static bl_value run_carefully(bl_value state, bl_value args) {
 }
 
 static bl_value way_with(bl_value settings, bl_value recipe_or_none) {
-    bl_value state = BL_TUPLE(settings, recipe_or_none);
+    bl_value state = PACK(chunk_job, settings, recipe_or_none);
     bl_value careful = function_with_state(run_carefully, state);
     if (is_none(recipe_or_none))
-        return BL_TUPLE(BL_NONE, BL_NONE, careful);
-    return BL_TUPLE(recipe_or_none, bl_compile(function_with_state(run_quickly, state)),
-                    bl_compile(careful));
+        return PACK(clip_way, BL_NONE, careful, BL_NONE);
+    return PACK(clip_way, recipe_or_none, bl_compile(careful),
+                bl_compile(function_with_state(run_quickly, state)));
 }
 
 /* The batch ------------------------------------------------------------------------------------ */
 
 typedef struct batch {
-    const bl_value *settings;
+    clip_settings settings;
     bl_value args, params; /* `params` is flat */
     int64_t size;
 } batch;
 
-typedef struct range {
-    int64_t start, length; /* a length of 0 takes one example without its batch dim */
-} range;
-
-static bl_value take_range(bl_value leaf, void *context) {
-    const range *r = context;
-    if (is_none(leaf))
-        return leaf;
-    return r->length ? bl_narrow(leaf, 0, r->start, r->length) : bl_select(leaf, 0, r->start);
-}
-
-static bl_value part_of(bl_value args, range r) {
-    bl_value mapped = bl_tuple(item_count(args) - 1, items_of(args) + 1);
-    return tuple_prepend(items_of(args)[0], tree_map(mapped, take_range, &r));
-}
-
-static int64_t chunk_count(const batch *b, const recipe *how) {
+static int64_t chunk_size_for(const batch *b, const recipe *how) {
     double param_bytes = 1;
     for (size_t i = 0; i < item_count(b->params); i++)
         param_bytes +=
@@ -137,35 +152,37 @@ static int64_t chunk_count(const batch *b, const recipe *how) {
     shim_meta first = meta_of(items_of(b->params)[0]);
     if (first.device_type == SHIM_CUDA)
         room = fmax(room, (double)shim_gpu_memory(first.device_index) / CHUNKS_PER_GPU);
-    double most = (double)bl_as_int(b->settings[CHUNK_SIZE]);
+    double most = (double)bl_as_int(b->settings.chunk_size);
     if (most == 0)
         most = fmax(1, floor(room / (how ? how->example_bytes + 1 : param_bytes)));
-    if (bl_as_int(b->settings[RANDOMNESS]) == BL_RANDOMNESS_SAME && (!how || how->draws))
-        return 1;
-    return (int64_t)ceil((double)b->size / most);
+    if (bl_as_int(b->settings.randomness) == BL_RANDOMNESS_SAME && (!how || how->draws))
+        return b->size;
+    return (int64_t)fmin(most, (double)b->size);
 }
 
-static bl_value run_part(bl_value way, bl_value args) {
-    const bl_value *f = items_of(way);
-    if (is_none(f[QUICK]) || !can_look_at(bl_at(bl_tree_leaves(items_of(args)[0]), 0)))
-        return bl_apply(f[CAREFUL], args);
-    bl_value result = bl_apply(f[QUICK], args);
+static bl_value run_part(clip_way way, bl_value args) {
+    if (is_none(way.quick) || !can_look_at(bl_at(bl_tree_leaves(items_of(args)[0]), 0)))
+        return bl_apply(way.careful, args);
+    bl_value result = bl_apply(way.quick, args);
     TRY(result);
-    bl_value total = items_of(result)[NORMS_TOTAL];
-    return is_none(total) || isfinite(bl_as_float(total)) ? result : bl_apply(f[CAREFUL], args);
+    bl_value total = UNPACK(chunk_result, result).norms_total;
+    return is_none(total) || isfinite(bl_as_float(total)) ? result : bl_apply(way.careful, args);
 }
 
-/* Adds a chunk's sums to the retained `*sums`, and gives its norms. */
-static bl_value add_part(bl_value way, bl_value args, bl_value *sums) {
-    bl_value result = run_part(way, args), more = bl_at(result, SUMS);
-    if (!is_none(*sums))
-        more = bl_tree_map(bl_op(level_current() ? "add.Tensor" : "add_.Tensor"),
-                           BL_TUPLE(*sums, more));
-    TRY(more);
-    value_retain(more);
-    value_release(*sums);
-    *sums = more;
-    return bl_at(result, NORMS);
+typedef struct summing {
+    clip_way way;
+    bl_value *norms; /* of each chunk, retained */
+    size_t count;
+} summing;
+
+static bl_value add_chunk(const chunking *job, bl_value args, bl_value sums) {
+    summing *run = job->context;
+    chunk_result more = UNPACK(chunk_result, run_part(run->way, args));
+    run->norms[run->count++] = value_retain(more.norms);
+    if (is_none(sums))
+        return more.sums;
+    return bl_tree_map(bl_op(level_current() ? "add.Tensor" : "add_.Tensor"),
+                       BL_TUPLE(sums, more.sums));
 }
 
 static bl_value in_dtype_of(bl_value pair, void *unused) {
@@ -174,81 +191,89 @@ static bl_value in_dtype_of(bl_value pair, void *unused) {
 }
 
 static bl_value results(const batch *b, bl_value sums, bl_value norms) {
-    if (is_none(b->settings[MAX_NORM]))
+    if (is_none(b->settings.max_norm))
         return norms;
     sums = bl_tree_map(bl_fn(in_dtype_of, NULL), BL_TUPLE(sums, b->params));
     return BL_TUPLE(tree_unflatten(items_of(b->args)[0], sums), norms);
 }
 
 /* The chunks are of equal size, give or take one, so that few plans serve many batch sizes. */
-static bl_value run_chunks(const batch *b, bl_value way) {
+static bl_value sum_chunks(const batch *b, bl_value way) {
     TRY(way);
-    int64_t count = chunk_count(b, recipe_of(items_of(way)[RECIPE]));
-    bl_value sums = BL_NONE, outcome = BL_NONE, *norms = scratch((size_t)count, sizeof *norms);
-    if (!norms)
+    summing run = {.way = UNPACK(clip_way, way)};
+    int64_t most = chunk_size_for(b, recipe_of(run.way.recipe));
+    run.norms = scratch((size_t)(b->size / most + 1), sizeof *run.norms);
+    if (!run.norms)
         return OUT_OF_MEMORY;
-    range r = {0};
-    for (int64_t i = 0; i < count && !bl_failed(outcome); i++, r.start += r.length) {
-        r.length = b->size / count + (i < b->size % count);
-        bl_scope scope = bl_enter();
-        bl_value args = count == 1 ? b->args : part_of(b->args, r);
-        outcome = norms[i] = bl_leave(scope, add_part(way, args, &sums));
-    }
-    if (!bl_failed(outcome))
-        outcome = results(b, sums, count == 1 ? norms[0] : bl_cat(bl_tuple((size_t)count, norms)));
-    value_release(sums);
-    return outcome;
+    bl_value sums = run_chunks((chunking){b->args, mapped_after_first(b->args), b->size, most,
+                                          .even = true, add_chunk, &run});
+    bl_value norms = bl_tuple(run.count, run.norms);
+    for (size_t i = 0; i < run.count; i++)
+        value_release(run.norms[i]);
+    TRY(sums);
+    return results(b, sums, run.count == 1 ? bl_at(norms, 0) : bl_cat(norms));
 }
 
 /* Choosing the way ----------------------------------------------------------------------------- */
 
-static bl_value first_example(void *args) {
-    return part_of(*(bl_value *)args, (range){0});
+static bl_value first_of(bl_value leaf, bl_value in_dim, const tree_path *path, void *unused) {
+    (void)path, (void)unused;
+    return is_none(in_dim) || is_none(leaf) ? leaf : bl_select(leaf, 0, 0);
 }
 
-static bl_value plain_leaf(bl_value leaf, void *unused) {
-    (void)unused;
-    return unwrap_fully(leaf);
+static bl_value first_example(void *context) {
+    bl_value args = plain_tensors(*(bl_value *)context);
+    return tree_map_prefix(args, mapped_after_first(args), "in_dims", first_of, NULL);
+}
+
+static void add_kind_of_example(signature *key, bl_value args) {
+    signature_add_word(key, (uint64_t)shim_default_dtype());
+    for (size_t i = 0; i < item_count(args); i++)
+        signature_add_tree(key, items_of(args)[i], i == 0 ? OUTLINE : EXAMPLE_OUTLINE);
 }
 
 static bl_value try_way(const batch *b, bl_value way) {
     bl_scope scope = bl_enter();
-    return bl_leave(scope, run_chunks(b, way));
+    return bl_leave(scope, sum_chunks(b, way));
 }
 
 static bl_value run_batch(bl_value state, const batch *b) {
-    bl_value settings = items_of(state)[0], cache = items_of(state)[1];
+    bl_value settings = UNPACK(clipper, state).settings, cache = UNPACK(clipper, state).cache;
     const level *current = level_current();
     /* A graph has lost what other transforms need to know, such as where a gradient was stopped. */
     if (current ? !current->type->records || current->parent : !shim_thread_is_ordinary())
-        return run_chunks(b, way_with(settings, BL_NONE));
-    bl_value way = cache_find(cache, b->args), obstacle = BL_NONE;
-    const recipe *known = recipe_of(items_of(way)[RECIPE]);
+        return sum_chunks(b, way_with(settings, BL_NONE));
+    uint64_t words[512];
+    bl_value leaves[64];
+    signature key = {words, .leaves = leaves, .word_room = COUNT_OF(words),
+                     .leaf_room = COUNT_OF(leaves)};
+    TRY(signature_read(&key, add_kind_of_example, b->args));
+    bl_value way = cache_find(cache, &key), obstacle = BL_NONE;
+    const recipe *known = recipe_of(UNPACK(clip_way, way).recipe);
     bool fresh = is_none(way) || (known && !recipe_is_current(known));
     if (fresh) {
         bl_scope scope = bl_enter();
-        bl_value plain = tree_map(b->args, plain_leaf, NULL);
-        bl_value made =
-            bl_leave(scope, recipe_new(b->settings[LOSS], run_unseen(first_example, &plain)));
+        bl_value made = bl_leave(
+            scope, recipe_new(b->settings.loss, run_unseen(first_example, (void *)&b->args)));
         obstacle = bl_failed(made) ? made : BL_NONE;
         way = way_with(settings, bl_failed(made) ? BL_NONE : made);
     }
     bl_value result = try_way(b, way);
     /* The loss may have read a value that has changed since, or that differs between examples. If
      * it is the arguments that are wrong, this also gives the error in the loss's own terms. */
-    if (bl_failed(result) && recipe_of(items_of(way)[RECIPE])) {
+    if (bl_failed(result) && recipe_of(UNPACK(clip_way, way).recipe)) {
         obstacle = result;
         result = try_way(b, way = way_with(settings, BL_NONE));
     }
     if (bl_failed(result) || obstacle.bits == OUT_OF_MEMORY.bits)
         return result;
     if (fresh || bl_failed(obstacle))
-        cache_add(cache, b->args, way);
+        cache_add(cache, &key, way);
     if (bl_failed(obstacle) && default_fallback() == BL_FALLBACK_WARN)
         give_warning(
             bl_as_string(format_string("%s forms every example's gradient, since the loss "
                                        "cannot be replayed: %s",
-                                       bl_as_string(b->settings[NAME]), bl_message(obstacle))));
+                                       bl_as_string(b->settings.name), bl_message(obstacle))));
     return result;
 }
 
@@ -256,7 +281,7 @@ static bl_value run_batch(bl_value state, const batch *b) {
 
 static bl_value check_mapped(bl_value leaf, bl_value mapped, const tree_path *path, void *context) {
     batch *b = context;
-    const char *name = bl_as_string(b->settings[NAME]);
+    const char *name = bl_as_string(b->settings.name);
     if (is_none(mapped) || is_none(leaf))
         return BL_NONE;
     if (!is_tensor(leaf) || bl_rank(leaf) == 0)
@@ -272,12 +297,12 @@ static bl_value check_mapped(bl_value leaf, bl_value mapped, const tree_path *pa
 }
 
 static bl_value read_batch(batch *b) {
-    const char *name = bl_as_string(b->settings[NAME]);
+    const char *name = bl_as_string(b->settings.name);
     TRY(b->args);
     TRY(tree_map_prefix(b->args, mapped_after_first(b->args), "in_dims", check_mapped, b));
     if (b->size < 0)
         return fail("%s takes the parameters and then a batch, not %s", name, describe(b->args));
-    derivative_spec spec = {name, b->settings[LOSS], bl_int(0)};
+    derivative_spec spec = {name, b->settings.loss, bl_int(0)};
     TRY(b->params = bl_tree_leaves(select_arguments(&spec, b->args)));
     return item_count(b->params) ? BL_NONE : fail("%s: the parameters hold no tensor", name);
 }
@@ -288,7 +313,7 @@ static bl_value run_empty(const batch *b) {
 }
 
 static bl_value run_clipping(bl_value state, bl_value args) {
-    batch b = {items_of(items_of(state)[0]), admit(args), .size = -1};
+    batch b = {UNPACK(clip_settings, UNPACK(clipper, state).settings), admit(args), .size = -1};
     TRY(read_batch(&b));
     shim_modes saved = shim_get_modes(), modes = saved;
     const level *current = level_current();
@@ -298,8 +323,8 @@ static bl_value run_clipping(bl_value state, bl_value args) {
     rank_group *ranks = ranks_switch(NULL);
     bl_value result = b.size ? run_batch(state, &b) : run_empty(&b);
     ranks_switch(ranks);
-    if (!is_none(b.settings[AXIS_NAME]) && !is_none(b.settings[MAX_NORM]))
-        result = BL_TUPLE(bl_axis_sum(bl_at(result, 0), bl_as_string(b.settings[AXIS_NAME])),
+    if (!is_none(b.settings.axis_name) && !is_none(b.settings.max_norm))
+        result = BL_TUPLE(bl_axis_sum(bl_at(result, 0), bl_as_string(b.settings.axis_name)),
                           bl_at(result, 1));
     shim_set_modes(&saved);
     return result;
@@ -310,9 +335,10 @@ static bl_value clipping_function(const char *name, bl_value loss, bl_value max_
     bl_clip_options options;
     TRY(read_options(name, loss, given, &options, sizeof options));
     TRY(check_batching_options(name, options.chunk_size, options.randomness));
-    bl_value settings = BL_TUPLE(name, loss, max_norm, options.chunk_size, (int)options.randomness,
-                                 options.axis_name ? bl_string(options.axis_name) : BL_NONE);
-    return function_with_state(run_clipping, BL_TUPLE(settings, cache_new()));
+    bl_value settings = PACK(clip_settings, bl_string(name), loss, max_norm,
+                             bl_int(options.chunk_size), bl_int(options.randomness),
+                             options.axis_name ? bl_string(options.axis_name) : BL_NONE);
+    return function_with_state(run_clipping, PACK(clipper, settings, cache_new(CACHE_SIZE)));
 }
 
 bl_value bl_clipped_grad_with(bl_value loss, double max_norm, const bl_clip_options *options) {

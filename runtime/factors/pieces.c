@@ -72,25 +72,26 @@ static bl_value joined(size_t count, const bl_value *factors) {
 bl_value piece_of(const gradient_recipe *how, bl_value output, bl_value param) {
     if (how->method == AS_RECORDED)
         return output;
-    size_t count = how->term_count, filled[2] = {0};
+    size_t count = how->term_count;
     if (count == 0)
         return BL_NONE;
     /* A sum of terms is one term over all their positions. */
     bl_value *factors = scratch(4 * count, sizeof *factors);
     if (!factors)
         return OUT_OF_MEMORY;
+    bl_value *lefts = factors, *rights = lefts + count, *rows = rights + count,
+             *values = rows + count;
+    size_t products = 0, lookups = 0;
     for (size_t i = 0; i < count; i++) {
         bool lookup = how->terms[i].kind == TERM_LOOKUP;
-        bl_value *left = factors + (lookup ? PIECE_ROWS : PIECE_LEFT) * count + filled[lookup]++;
-        factors_of(&how->terms[i], items_of(output) + 2 * i, working_dtype(param), left,
-                   left + count);
+        size_t place = lookup ? lookups++ : products++;
+        factors_of(&how->terms[i], items_of(output) + 2 * i, working_dtype(param),
+                   (lookup ? rows : lefts) + place, (lookup ? values : rights) + place);
     }
-    bl_value parts[4];
-    for (size_t i = 0; i < COUNT_OF(parts); i++)
-        parts[i] = joined(filled[i >= PIECE_ROWS], factors + i * count);
+    bl_value left = joined(products, lefts), right = joined(products, rights);
     if (how->method == MULTIPLIED)
-        return bl_mm(bl_t(parts[PIECE_LEFT]), parts[PIECE_RIGHT]);
-    return bl_tuple(COUNT_OF(parts), parts);
+        return bl_mm(bl_t(left), right);
+    return PACK(factored, left, right, joined(lookups, rows), joined(lookups, values));
 }
 
 /* One example's norm --------------------------------------------------------------------------- */
@@ -108,13 +109,13 @@ static bl_value merged_rows(bl_value rows, bl_value values) {
 /* The square of the norm is the sum of the inner products of all pairs of positions' outer
  * products, (l . l')(r . r'). That sum can cancel, and loses twice the digits that the gradient
  * does. So it is taken in double precision, and raised by a bound on its rounding error. */
-static bl_value norm_by_gram(const bl_value *part) {
-    bl_value left = cast(part[PIECE_LEFT], BL_FLOAT64), right = cast(part[PIECE_RIGHT], BL_FLOAT64);
+static bl_value norm_by_gram(factored f) {
+    bl_value left = cast(f.left, BL_FLOAT64), right = cast(f.right, BL_FLOAT64);
     bl_value pairs = bl_mul(bl_mm(left, bl_t(left)), bl_mm(right, bl_t(right)));
     bl_value square = bl_sum(bl_sum(pairs, 1)), uncancelled = bl_sum(bl_sqrt(bl_diagonal(pairs)));
     int64_t roundings = bl_size(left, 1) + bl_size(right, 1) + 2 * bl_size(left, 0);
-    if (!is_none(part[PIECE_ROWS])) {
-        bl_value rows = part[PIECE_ROWS], values = cast(part[PIECE_VALUES], BL_FLOAT64);
+    if (!is_none(f.rows)) {
+        bl_value rows = f.rows, values = cast(f.values, BL_FLOAT64);
         bl_value crossed = bl_mul(bl_index_select(left, 1, rows), bl_mm(right, bl_t(values)));
         square = bl_add(bl_add(square, bl_sum(bl_sum(crossed, 1)), 2),
                         bl_square(norm_of(merged_rows(rows, values))));
@@ -125,14 +126,14 @@ static bl_value norm_by_gram(const bl_value *part) {
 }
 
 static bl_value norm_of_piece(bl_value piece) {
-    const bl_value *part = items_of(piece);
+    factored f = UNPACK(factored, piece);
     if (!is_tuple(piece))
         return norm_of(piece);
-    if (is_none(part[PIECE_LEFT]))
-        return norm_of(merged_rows(part[PIECE_ROWS], part[PIECE_VALUES]));
-    if (is_none(part[PIECE_ROWS]) && bl_size(part[PIECE_LEFT], 0) == 1)
-        return bl_mul(norm_of(part[PIECE_LEFT]), norm_of(part[PIECE_RIGHT]));
-    return norm_by_gram(part);
+    if (is_none(f.left))
+        return norm_of(merged_rows(f.rows, f.values));
+    if (is_none(f.rows) && bl_size(f.left, 0) == 1)
+        return bl_mul(norm_of(f.left), norm_of(f.right));
+    return norm_by_gram(f);
 }
 
 bl_value norm_of_pieces(bl_value pieces, bl_value params) {
@@ -162,19 +163,18 @@ static bl_value all_positions(bl_value factor, bl_value weights, bl_value kept) 
     return bl_flatten(factor, 0, 1);
 }
 
-static bl_value sum_of_factors(const bl_value *part, bl_value param, bl_value weights,
-                               bl_value kept) {
-    bl_value left = part[PIECE_LEFT], right = part[PIECE_RIGHT], sum = BL_NONE;
+static bl_value sum_of_factors(factored f, bl_value param, bl_value weights, bl_value kept) {
+    bl_value left = f.left, right = f.right, sum = BL_NONE;
     if (!is_none(left)) {
         bool narrower = bl_size(left, 2) < bl_size(right, 2);
         sum = bl_mm(bl_t(all_positions(left, narrower ? weights : BL_NONE, kept)),
                     all_positions(right, narrower ? BL_NONE : weights, kept));
     }
-    if (is_none(part[PIECE_ROWS]))
+    if (is_none(f.rows))
         return sum;
-    bl_value values = all_positions(part[PIECE_VALUES], weights, kept);
+    bl_value values = all_positions(f.values, weights, kept);
     bl_value looked_up = bl_embedding_dense_backward(
-        values, bl_flatten(part[PIECE_ROWS]), bl_numel(param) / bl_size(values, 1), -1, false);
+        values, bl_flatten(f.rows), bl_numel(param) / bl_size(values, 1), -1, false);
     return is_none(sum) ? looked_up : bl_add(sum, looked_up);
 }
 
@@ -184,7 +184,8 @@ bl_value weighted_sum(bl_value pieces, bl_value param, bl_value weights, bl_valu
         return bl_zeros_like(param, dtype);
     weights = cast(weights, dtype);
     if (is_tuple(pieces))
-        return bl_reshape(sum_of_factors(items_of(pieces), param, weights, kept), bl_shape(param));
+        return bl_reshape(sum_of_factors(UNPACK(factored, pieces), param, weights, kept),
+                          bl_shape(param));
     bl_value rows =
         bl_reshape(cast(pieces, dtype), BL_TUPLE(bl_size(weights, 0), 1, bl_numel(param)));
     return bl_reshape(bl_mm(bl_unsqueeze(weights, 0), all_positions(rows, BL_NONE, kept)),

@@ -5,13 +5,12 @@
  */
 #include "factors/recipe.h"
 
+#include "compile/signature.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/random.h"
-#include "factors/cache.h"
 #include "value/tree.h"
 
 #include <batchlift/transforms.h>
-#include <string.h>
 
 static void free_recipe(void *payload) {
     recipe *self = payload;
@@ -87,7 +86,7 @@ static bl_value record_example(bl_value loss, bl_value args) {
 
 /* Rewriting ------------------------------------------------------------------------------------ */
 
-/* A convolution's backward op stays for its other results. */
+/* A backward op may stay for its other results. */
 static bl_value skip_unused_gradients(graph *g, graph_node *node) {
     bl_value *mask = &node->args[op_param_index(node->op, "output_mask")], wanted[3];
     for (size_t i = 0; i < COUNT_OF(wanted); i++) {
@@ -143,7 +142,7 @@ static bl_value cut_at_factors(recipe *self, graph *g) {
         TRY(outputs[i] = find_terms(g, items_of(g->outputs)[i], &self->gradients[i]));
     TRY(graph_set_outputs(g, bl_tuple(self->count, outputs)));
     for (size_t i = 0; i < g->node_count; i++)
-        if (strcmp(g->nodes[i]->op->name, "convolution_backward") == 0)
+        if (op_is(g->nodes[i]->op, SKIPS_UNWANTED))
             TRY(skip_unused_gradients(g, g->nodes[i]));
     return count_example_bytes(self, g);
 }
@@ -168,11 +167,18 @@ bl_value recipe_new(bl_value loss, bl_value args) {
     return object;
 }
 
+static uint64_t outline_hash(bl_value tensor) {
+    signature key = {0};
+    signature_add_tree(&key, tensor, OUTLINE);
+    return key.hash;
+}
+
 bool recipe_is_current(const recipe *self) {
     const graph *g = graph_of(self->recorded);
     for (size_t i = 0; i < g->value_count; i++) {
         const graph_value *value = g->values[i];
-        if (value->origin == FROM_CAPTURE && !same_outline(value->tensor, 0, value->ref))
+        if (value->origin == FROM_CAPTURE &&
+            outline_hash(value->tensor) != outline_hash(value->ref))
             return false;
     }
     return true;

@@ -66,9 +66,12 @@ bool recipe_is_current(const recipe *self);
 /* Fills in the zeroed `found` for the ref `gradient`. Gives what the graph must output for it. */
 bl_value find_terms(const graph *g, bl_value gradient, gradient_recipe *found);
 
-/* A *piece* holds one gradient: as a tensor, as none if it is zero, or as a tuple of these. The two
- * factors of the products, or of the lookups, are none if it has no such terms. */
-enum { PIECE_LEFT, PIECE_RIGHT, PIECE_ROWS, PIECE_VALUES };
+/* A *piece* holds one gradient: as a tensor, as none if it is zero, or as one of these, packed.
+ * Each pair is none if the gradient has no such terms. */
+typedef struct factored {
+    bl_value left, right;  /* of the products */
+    bl_value rows, values; /* of the lookups */
+} factored;
 
 /* The piece for `param`, from what the graph has output for it on one example. */
 bl_value piece_of(const gradient_recipe *how, bl_value output, bl_value param);

@@ -7,16 +7,6 @@
 
 #include "aten/direct.h"
 
-#include <string.h>
-
-bool is_among(const char *name, const char *names) {
-    size_t length = strlen(name);
-    for (const char *at = names; (at = strstr(at + 1, name));)
-        if (at[-1] == ' ' && at[length] == ' ')
-            return true;
-    return false;
-}
-
 bl_value track_root(recorder *self, bl_value ref, track **made) {
     TRY(ref);
     track *fresh = *made = memory_new(1, sizeof *fresh);
@@ -34,10 +24,6 @@ static bl_value as_view(graph *g, bl_value ref) {
     TRY(ref);
     graph_value_of(g, ref)->node->is_view = true;
     return ref;
-}
-
-static bl_value add_view(graph *g, const char *name, bl_value args, bl_value example) {
-    return as_view(g, graph_add_call(g, name, args, example));
 }
 
 static bl_value repeat_view(graph *g, const op_record *op, const bl_value *args, bl_value source,
@@ -105,79 +91,33 @@ static bl_value track_strided(recorder *self, track *source, bl_value result, tr
     /* Only the layout of this tensor is looked at. */
     bl_value ordered = tensor_adopt(shim_view(tensor_of(result), &whole));
     TRY(follow(self, root,
-               add_view(self->g, "permute", BL_TUPLE(root->ref, dims_value(&order)), ordered),
+               graph_add_call(self->g, "permute", BL_TUPLE(root->ref, dims_value(&order)), ordered),
                &source));
     strides = strides_of(result);
     bl_value args = BL_TUPLE(source->ref, bl_shape(result), dims_value(&strides), offset);
-    return follow(self, source, add_view(self->g, "as_strided", args, result), made);
+    return follow(self, source, graph_add_call(self->g, "as_strided", args, result), made);
 }
 
-static bl_value permutation(const op_record *op, const bl_value *args, int64_t rank) {
-    bool listed = strcmp(op->stem, "permute") == 0;
-    dims order = listed ? dims_of(args[1]) : (dims){.count = (int)rank};
-    for (int i = 0; i < order.count; i++)
-        order.at[i] = listed ? wrap_dim(order.at[i], rank) : i;
-    if (!listed && rank > 1) {
-        int64_t a = op->param_count > 1 ? wrap_dim(bl_as_int(args[1]), rank) : 0;
-        int64_t b = op->param_count > 1 ? wrap_dim(bl_as_int(args[2]), rank) : 1;
-        order.at[a] = b;
-        order.at[b] = a;
+static bl_value canonical_view(graph *g, const view_call *view) {
+    const op_record *op = view->op;
+    if (op_is(op, SAME_VIEW))
+        return view->source;
+    if (op->facts.canonical_view) {
+        named_call same = op->facts.canonical_view(view);
+        return graph_add_call(g, same.op, same.args, view->result);
     }
-    return dims_value(&order);
-}
-
-/* (self, dim, start, end, step) for a slice, or for piece `index` of a split. */
-static bl_value slice_arguments(const op_record *op, const bl_value *args, bl_value from,
-                                bl_value result, size_t index) {
-    int64_t dim = wrap_dim(bl_as_int(args[op_param_index(op, "dim")]), bl_rank(from));
-    int64_t size = bl_size(from, dim), start = 0, step = 1;
-    if (strcmp(op->stem, "slice") == 0) {
-        start = is_none(args[2]) ? 0 : bl_as_int(args[2]);
-        start = start >= 0 ? start : start < -size ? 0 : start + size;
-        step = bl_size(result, dim) > 1 ? bl_as_int(args[4]) : 1;
-    } else if (is_tuple(args[1])) {
-        for (size_t i = 0; i < index; i++)
-            start += bl_as_int(items_of(args[1])[i]);
-    } else {
-        start = (int64_t)index * bl_as_int(args[1]);
-    }
-    start = start < size ? start : size;
-    int64_t end = start + bl_size(result, dim) * step;
-    return BL_TUPLE(from, dim, start, end < size ? end : size, step);
-}
-
-static bl_value canonical_view(graph *g, const op_record *op, const bl_value *args, bl_value from,
-                               bl_value result, size_t index) {
-    const char *stem = op->stem;
-    if (is_among(stem, " alias detach lift _fw_primal "))
-        return from;
-    if (is_among(stem, " view _unsafe_view squeeze unsqueeze ") &&
-        strcmp(op->name, "view.dtype") != 0)
-        return add_view(g, "view", BL_TUPLE(from, bl_shape(result)), result);
-    if (is_among(stem, " t transpose permute "))
-        return add_view(g, "permute", BL_TUPLE(from, permutation(op, args, bl_rank(from))), result);
-    if (strcmp(stem, "expand") == 0)
-        return add_view(g, "expand", BL_TUPLE(from, bl_shape(result)), result);
-    if (is_among(stem, " select unbind ")) {
-        int64_t dim = wrap_dim(bl_as_int(args[1]), bl_rank(from));
-        int64_t at = op->param_count > 2 ? bl_as_int(args[2]) : (int64_t)index;
-        return add_view(g, "select.int", BL_TUPLE(from, dim, wrap_dim(at, bl_size(from, dim))),
-                        result);
-    }
-    if (is_among(stem, " slice split unsafe_split split_with_sizes unsafe_split_with_sizes "))
-        return add_view(g, "slice.Tensor", slice_arguments(op, args, from, result, index), result);
     if (op->tensor_params != 1 || op->result_count != 1 || op->results[0].list || !op->builtin)
         return BL_NONE;
-    return repeat_view(g, op, args, from, result);
+    return repeat_view(g, op, view->args, view->source, view->result);
 }
 
 bl_value track_view(recorder *self, const op_record *op, const bl_value *args, track *source,
                     bl_value result, size_t index, track **made) {
     bl_value from = track_contents(self, source);
     TRY(from);
-    if (is_among(op->stem, " as_strided _reshape_alias "))
+    if (op_is(op, COUNTS_IN_MEMORY))
         return track_strided(self, source, result, made);
-    bl_value ref = canonical_view(self->g, op, args, from, result, index);
+    bl_value ref = canonical_view(self->g, &(view_call){op, args, from, result, index});
     if (!is_none(ref))
         return follow(self, source, ref, made);
     graph_obstruct(self->g, format_string("%s gives an alias of an unknown kind", op->name));
@@ -186,29 +126,12 @@ bl_value track_view(recorder *self, const op_record *op, const bl_value *args, t
 
 /* `whole` with the part that `view` shows replaced by `part`; none if that cannot be said. */
 static bl_value scatter(graph *g, const graph_node *view, bl_value whole, bl_value part) {
-    static const char *const inverses[][2] = {{"select", "select_scatter"},
-                                              {"slice", "slice_scatter"},
-                                              {"diagonal", "diagonal_scatter"},
-                                              {"as_strided", "as_strided_scatter"}};
-    const char *stem = view->op->stem;
-    if (is_among(view->op->name, " view expand ") && bl_numel(whole) == bl_numel(part))
-        return add_view(g, "view", BL_TUPLE(part, bl_shape(whole)), whole);
-    if (strcmp(stem, "permute") == 0) {
-        dims order = dims_of(view->args[1]), inverse = order;
-        for (int i = 0; i < order.count; i++)
-            inverse.at[order.at[i]] = i;
-        return add_view(g, "permute", BL_TUPLE(part, dims_value(&inverse)), whole);
-    }
-    for (size_t i = 0; i < COUNT_OF(inverses); i++) {
-        if (strcmp(stem, inverses[i][0]) != 0)
-            continue;
-        bl_value args[OP_MAX_ARGS] = {whole, part};
-        for (int p = 1; p < view->op->param_count; p++)
-            args[p + 1] = view->args[p];
-        return graph_add_call(g, inverses[i][1], bl_tuple((size_t)view->op->param_count + 1, args),
-                              whole);
-    }
-    return BL_NONE;
+    if (!view->op->facts.inverse_view)
+        return BL_NONE;
+    named_call inverse =
+        view->op->facts.inverse_view(&(view_call){view->op, view->args, whole, part});
+    TRY(inverse.args);
+    return inverse.op ? graph_add_call(g, inverse.op, inverse.args, whole) : BL_NONE;
 }
 
 bl_value track_write(recorder *self, track *tensor, bl_value ref) {

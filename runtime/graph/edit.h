@@ -4,9 +4,6 @@
 
 #include "graph/graph.h"
 
-/* Makes room for item `count` of an array whose room doubles. False when memory has run out. */
-bool grow_array(void *array_pointer, size_t count, size_t item_size);
-
 /* An object that owns an empty graph. */
 bl_value graph_new(void);
 
@@ -40,6 +37,9 @@ dims dense_strides(const shim_meta *meta);
 
 /* Whether `strides` place the elements as those of `meta` do. */
 bool same_strides(const shim_meta *meta, const int64_t *strides);
+
+/* `tensor`, or a copy of it that lies as `value` did. Some kernels accept no other strides. */
+bl_value laid_out_like(bl_value tensor, const graph_value *value);
 
 /* Whether `results` are what a guard expects. */
 bool guard_holds(const graph_node *node, bl_value results);

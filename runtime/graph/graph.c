@@ -18,18 +18,6 @@ struct graph_tables {
     bl_value zeros; /* the memory behind refs, on the device that was last needed */
 };
 
-bool grow_array(void *array_pointer, size_t count, size_t item_size) {
-    enum { FIRST_ROOM = 8 };
-    if (count > 0 && (count < FIRST_ROOM || (count & (count - 1))))
-        return true;
-    void *array;
-    memcpy((void *)&array, array_pointer, sizeof array);
-    array = memory_resize(array, count ? 2 * count : FIRST_ROOM, item_size);
-    if (array)
-        memcpy(array_pointer, (void *)&array, sizeof array);
-    return array != NULL;
-}
-
 graph_node *copy_node(const graph_node *node) {
     size_t size = sizeof *node + (size_t)node->op->param_count * sizeof *node->args;
     graph_node *copy = memory_new(1, size);
@@ -113,28 +101,18 @@ graph_value *graph_value_of(const graph *g, bl_value ref) {
     return key && g->tables->room ? entry_for(g->tables, key)->value : NULL;
 }
 
-const graph_node *graph_producer(const graph *g, bl_value ref, const char *name) {
+bl_value graph_captures(const graph *g) {
+    bl_value *captures = scratch(g->value_count, sizeof *captures);
+    size_t count = 0;
+    for (size_t i = 0; captures && i < g->value_count; i++)
+        if (g->values[i]->origin == FROM_CAPTURE)
+            captures[count++] = g->values[i]->tensor;
+    return captures ? bl_tuple(count, captures) : OUT_OF_MEMORY;
+}
+
+const graph_node *graph_producer(const graph *g, bl_value ref) {
     const graph_value *value = graph_value_of(g, ref);
-    const graph_node *node = value ? value->node : NULL;
-    return node && (!name || strcmp(node->op->name, name) == 0) ? node : NULL;
-}
-
-bl_value node_argument(const graph_node *node, const char *name) {
-    int index = op_required_param(node->op, name);
-    return index < 0 ? BL_NONE : node->args[index];
-}
-
-bool node_takes(const graph_node *node, const char *name) {
-    return op_param_index(node->op, name) >= 0;
-}
-
-shim_meta value_meta(const graph_value *value) {
-    shim_meta meta = meta_of(value->ref);
-    meta.strides = value->strides;
-    meta.offset = value->offset;
-    meta.conjugate = value->conjugate;
-    meta.negative = value->negative;
-    return meta;
+    return value ? value->node : NULL;
 }
 
 static bl_value zeros_beside(void *example) {
@@ -228,9 +206,14 @@ bl_value graph_add_node(graph *g, const op_record *op, const bl_value *args, bl_
 bl_value graph_add_call(graph *g, const char *name, bl_value args, bl_value example) {
     TRY(args);
     const op_record *op = op_named(name);
+    if (!op)
+        return fail("a graph needs the unknown op %s", name);
     bl_value bound[OP_MAX_ARGS];
     TRY(bind_arguments(op, item_count(args), items_of(args), false, bound));
-    return bl_at(graph_add_node(g, op, bound, BL_TUPLE(example)), 0);
+    bl_value results = graph_add_node(g, op, bound, BL_TUPLE(example));
+    TRY(results);
+    g->nodes[g->node_count - 1]->is_view = op->is_view;
+    return bl_at(results, 0);
 }
 
 void graph_obstruct(graph *g, bl_value reason) {
@@ -294,39 +277,4 @@ bl_value graph_set_outputs(graph *g, bl_value outputs) {
     g->outputs = outputs;
     graph_prune(g);
     return BL_NONE;
-}
-
-dims stride_order(const shim_meta *meta) {
-    dims order = {.count = meta->rank};
-    for (int i = 0; i < meta->rank; i++)
-        order.at[i] = i;
-    /* Dims whose stride says nothing keep their places. */
-    for (int i = 0; i < meta->rank; i++) {
-        for (int j = i + 1; j < meta->rank; j++) {
-            int64_t a = order.at[i], b = order.at[j];
-            if (meta->sizes[a] > 1 && meta->sizes[b] > 1 && meta->strides[b] > meta->strides[a] &&
-                meta->strides[a] > 0) {
-                order.at[i] = b;
-                order.at[j] = a;
-            }
-        }
-    }
-    return order;
-}
-
-dims dense_strides(const shim_meta *meta) {
-    dims order = stride_order(meta), strides = {.count = meta->rank};
-    int64_t stride = 1;
-    for (int i = meta->rank; i-- > 0;) {
-        strides.at[order.at[i]] = stride;
-        stride *= meta->sizes[order.at[i]] ? meta->sizes[order.at[i]] : 1;
-    }
-    return strides;
-}
-
-bool same_strides(const shim_meta *meta, const int64_t *strides) {
-    for (int i = 0; i < meta->rank && meta->numel > 0; i++)
-        if (meta->sizes[i] > 1 && meta->strides[i] != strides[i])
-            return false;
-    return true;
 }

@@ -5,27 +5,44 @@
  * `writes`.
  *
  * A value is named by its *ref*: a real tensor with the value's dtype, shape and device, whose
- * elements mean nothing. So bl_size, sizes_of, describe and walk_tensors work on a node's
+ * elements mean nothing. So bl_size, sizes_of, describe, arg and walk_tensors work on a node's
  * arguments, and graph_value_of leads from a ref to its producer.
- *
- * Only a node that writes can be a composite op, and these come in one form only, with dims and
- * indices that are not negative: view(self, size)         view, squeeze, unsqueeze, ...; it means
- * reshape permute(self, dims)      t, transpose, permute expand(self, size, false) select.int
- * select, unbind slice.Tensor             slice, split; start <= end <= the size as_strided,
- * as_strided_scatter     they count in the row-major elements of `self` full(size, value, dtype,
- * none, device, none)    zeros, ones, empty, their new_ and _like forms alias and detach leave no
- * node. An in-place or out= op becomes its functional op; a write through a view is followed by
- * select_scatter, slice_scatter, diagonal_scatter, as_strided_scatter, view or permute. An op with
- * no functional form, or one that draws in place, stays: see `written`.
  */
+/* clang-format off */
+/* Composites are expanded, unless they write. Views and fills come in one form each, with dims and
+ * indices that are not negative:
+ *
+ *   The function calls                      The graph has
+ *   alias, detach                           no node
+ *   view, squeeze, unsqueeze                view(self, size), which means reshape
+ *   t, transpose, permute                   permute(self, dims)
+ *   expand                                  expand(self, size, false)
+ *   select, unbind                          select.int
+ *   slice, split                            slice.Tensor, with start <= end <= the size
+ *   as_strided                              as_strided, counted in the row-major elements of `self`
+ *   zeros, ones, empty, new_..., ..._like   full(size, value, dtype, none, device, none)
+ *   an in-place or out= op                  its functional op, or else itself: see `written`
+ *   a write through a view                  then the view's inverse, such as slice_scatter
+ *
+ * For example, y = x.clone(); y[0] += 1; return y
+ *
+ *   %1 = clone(%0)
+ *   %2 = select.int(%1, 0, 0)
+ *   %3 = add.Tensor(%2, 1)
+ *   %4 = select_scatter(%1, %3, 0, 0)       the output
+ */
+/* clang-format on */
 #ifndef GRAPH_GRAPH_H
 #define GRAPH_GRAPH_H
 
-#include "ops/catalog.h"
+#include "ops/call.h"
 #include "value/tensor.h"
 
 /* A function that makes more calls than this is not recorded. */
 enum { GRAPH_MAX_NODES = 200000 };
+
+/* Constants of at most this many elements are kept; larger ones are computed on each run. */
+enum { LARGEST_CONSTANT = 16384 };
 
 typedef struct graph_node {
     const op_record *op;
@@ -91,13 +108,11 @@ graph *graph_of(bl_value object);
 /* NULL for anything but one of the graph's refs. */
 graph_value *graph_value_of(const graph *g, bl_value ref);
 
-/* The node that made `ref` if it calls the overload `name`, or any op for NULL; otherwise NULL. */
-const graph_node *graph_producer(const graph *g, bl_value ref, const char *name);
+/* The tuple of the tensors that it captured. */
+bl_value graph_captures(const graph *g);
 
-/* A node's argument by its name in the schema. A name that the op lacks is an error of the scope,
- * so code that serves several schemas asks node_takes first. */
-bl_value node_argument(const graph_node *node, const char *name);
-bool node_takes(const graph_node *node, const char *name);
+/* The node that made `ref`, or NULL. */
+const graph_node *graph_producer(const graph *g, bl_value ref);
 
 /* The builder. Ordinary ops that `build` calls on refs, and on their results, become new nodes.
  * They run once, on zeros, to find their shapes. Gives the tree that `build` returns, with refs for
@@ -109,6 +124,10 @@ bl_value graph_set_outputs(graph *g, bl_value outputs);
 
 /* Removes the nodes that no output, write or effect needs, and counts uses. */
 void graph_prune(graph *g);
+
+/* Computes what depends on constants alone, merges equal nodes, and prunes. Returns none, or an
+ * error, after which the graph can only be freed. */
+bl_value graph_simplify(graph *g);
 
 /* The plain interpreter. It calls ops at the current level, so it also works under a transform, a
  * recording or graph_extend. A guard that does not hold is an error. */

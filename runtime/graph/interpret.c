@@ -1,11 +1,9 @@
-/* Runs a graph op by op, and lists it. */
+/* Runs a graph op by op. */
 #include "dispatch/dispatch.h"
 #include "graph/edit.h"
-#include "value/text.h"
 #include "value/tree.h"
 
 #include <batchlift/ops.h>
-#include <string.h>
 
 bl_value flat_results(const op_record *op, uint64_t written, const bl_value *args,
                       bl_value result) {
@@ -32,20 +30,15 @@ bool guard_holds(const graph_node *node, bl_value results) {
     return holds;
 }
 
-static bl_value copy_leaf(bl_value leaf, void *unused) {
-    (void)unused;
-    return is_tensor(leaf) ? bl_clone(leaf) : leaf;
-}
-
 bl_value graph_run_node(const graph_node *node, const bl_value *given) {
     const op_record *op = node->op;
-    if (strcmp(op->name, "view") == 0)
+    if (op_is(op, RESHAPES))
         return BL_TUPLE(bl_reshape(given[0], given[1]));
     bl_value args[OP_MAX_ARGS] = {0};
     for (int i = 0; i < op->param_count; i++)
-        TRY(args[i] = node->written >> i & 1 ? tree_map(given[i], copy_leaf, NULL) : given[i]);
-    if (strncmp(op->name, "as_strided", strlen("as_strided")) == 0 &&
-        (!meta_of(args[0]).contiguous || meta_of(args[0]).offset))
+        TRY(args[i] =
+                node->written >> i & 1 ? copy_tensors(given[i], "preserve_format") : given[i]);
+    if (op_is(op, COUNTS_IN_MEMORY) && (!meta_of(args[0]).contiguous || meta_of(args[0]).offset))
         TRY(args[0] = bl_clone(args[0], "contiguous_format"));
     return flat_results(op, node->written, args, dispatch(op, args));
 }
@@ -71,16 +64,6 @@ static bl_value look_up(bl_value leaf, void *context) {
     return tensor;
 }
 
-/* Some kernels accept only the strides that they were recorded with. */
-static bl_value laid_out(bl_value tensor, const graph_value *value) {
-    shim_meta found = meta_of(tensor), recorded = value_meta(value);
-    dims strides = dense_strides(&recorded);
-    if (value->node->is_view || found.numel != recorded.numel || found.rank != recorded.rank ||
-        same_strides(&found, recorded.strides) || same_strides(&found, strides.at))
-        return tensor;
-    return bl_copy_(bl_new_empty_strided(tensor, bl_shape(tensor), dims_value(&strides)), tensor);
-}
-
 static bl_value define(interpreter *run, bl_value refs, bl_value tensors) {
     TRY(refs);
     TRY(tensors);
@@ -88,7 +71,7 @@ static bl_value define(interpreter *run, bl_value refs, bl_value tensors) {
         const graph_value *value = graph_value_of(run->g, items_of(refs)[i]);
         if (!value || run->uses_left[value->id] == 0)
             continue;
-        bl_value tensor = value->node ? laid_out(bl_at(tensors, i), value) : bl_at(tensors, i);
+        bl_value tensor = value->node ? laid_out_like(bl_at(tensors, i), value) : bl_at(tensors, i);
         TRY(tensor);
         run->tensors[value->id] = value_retain(tensor);
     }
@@ -194,50 +177,4 @@ bl_value graph_start(const graph *g, bl_value args, const bool *later) {
 
 bl_value graph_finish(const graph *g, bl_value progress, const bool *later) {
     return interpret(g, run_later_part, progress, later);
-}
-
-static void put_tree(text *out, const graph *g, bl_value tree, bool typed) {
-    const graph_value *value = graph_value_of(g, tree);
-    if (value && meta_of(tree).wrapped_number && !is_complex(tree)) {
-        text_add(out, "%g", bl_as_float(tree));
-    } else if (value) {
-        text_add(out, "%%%zu%s%s", value->id, typed ? ": " : "", typed ? describe(tree) : "");
-    } else if (item_count(tree) == 0) {
-        text_add(out, "%s", describe(tree));
-    } else {
-        for (size_t i = 0; i < item_count(tree); i++) {
-            text_add(out, i ? ", " : "(");
-            put_tree(out, g, items_of(tree)[i], typed);
-        }
-        text_add(out, ")");
-    }
-}
-
-bl_value graph_text(const graph *g) {
-    bl_scope scope = bl_enter();
-    text out = {0};
-    text_add(&out, "inputs ");
-    put_tree(&out, g, g->inputs, true);
-    for (size_t i = 0; i < g->value_count; i++) {
-        const graph_value *value = g->values[i];
-        if (!is_none(value->tensor) && value->uses && !meta_of(value->ref).wrapped_number) {
-            text_add(&out, value->origin == FROM_CAPTURE ? "\ncapture " : "\nconstant ");
-            put_tree(&out, g, value->ref, true);
-        }
-    }
-    for (size_t i = 0; i < g->node_count; i++) {
-        const graph_node *node = g->nodes[i];
-        text_add(&out, node->guard ? "\nguard " : "\n");
-        put_tree(&out, g, item_count(node->results) == 1 ? bl_at(node->results, 0) : node->results,
-                 true);
-        text_add(&out, " = %s", node->op->name);
-        put_tree(&out, g, bl_tuple((size_t)node->op->param_count, node->args), false);
-    }
-    for (size_t i = 0; i < g->write_count; i++)
-        text_add(&out, "\nwrite %%%zu to %%%zu", g->writes[i].source->id, g->writes[i].target->id);
-    text_add(&out, "\noutputs ");
-    put_tree(&out, g, g->outputs, false);
-    if (!is_none(g->obstacle))
-        text_add(&out, "\nincomplete: %s", bl_as_string(g->obstacle));
-    return bl_leave(scope, text_finish(&out));
 }

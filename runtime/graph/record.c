@@ -6,7 +6,6 @@
 #include "value/tree.h"
 
 #include <batchlift/ops.h>
-#include <string.h>
 
 /* One op on its way through the recorder. */
 typedef struct call {
@@ -103,55 +102,31 @@ static bl_value pass_unrecorded(recorder *self, const op_record *op, const bl_va
     return pass_on(self, op, args);
 }
 
-/* What a factory fills its result with; none for any other op. */
-static bl_value filler_of(const op_record *op, const bl_value *args) {
-    if (is_among(op->stem, " zeros zeros_like new_zeros empty empty_like new_empty empty_strided "
-                           "new_empty_strided empty_permuted _new_zeros_with_same_feature_meta "
-                           "zero "))
-        return bl_int(0);
-    if (is_among(op->stem, " ones ones_like new_ones "))
-        return bl_int(1);
-    if (is_among(op->name, " full_like new_full "))
-        return args[op_param_index(op, "fill_value")];
-    return is_among(op->name, " fill.Scalar scalar_tensor ") ? args[op->tensor_params & 1]
-                                                             : BL_NONE;
-}
-
 static bl_value add_full(graph *g, bl_value filler, bl_value example) {
     bl_value args =
         BL_TUPLE(bl_shape(example), filler, bl_dtype_of(example), BL_NONE, bl_device_of(example));
     return BL_TUPLE(graph_add_call(g, "full", args, example));
 }
 
-static bool shape_may_vary(const op_record *op, const bl_value *args) {
-    if (strcmp(op->name, "one_hot") == 0)
-        return bl_as_int(args[1]) < 0;
-    if (strcmp(op->name, "index.Tensor") != 0)
-        return op->traits & SHIM_DYNAMIC_SHAPE;
-    for (tensor_walk walk = walk_tensors(op, args); next_tensor(&walk);)
-        if (walk.param > 0 && dtype_size(walk.tensor) == 1) /* a mask */
-            return true;
-    return false;
-}
-
 static bl_value add_node(recorder *self, const op_record *op, const bl_value *refs,
                          uint64_t written, bl_value examples) {
     TRY(examples);
     bl_value only = item_count(examples) == 1 ? items_of(examples)[0] : BL_NONE;
-    bl_value filler = meta_of(only).zero ? bl_int(0) : written ? BL_NONE : filler_of(op, refs);
+    bl_value filler = meta_of(only).zero             ? bl_int(0)
+                      : op->facts.filler && !written ? op->facts.filler(op, refs)
+                                                     : BL_NONE;
     if (!is_none(filler))
         return add_full(self->g, filler, only);
     bl_value results = graph_add_node(self->g, op, refs, examples);
     TRY(results);
     graph_node *node = self->g->nodes[self->g->node_count - 1];
     node->written = written;
-    node->guard = shape_may_vary(op, refs);
-    /* The numbers that a fused attention op gives beside its tensors are its arguments' sizes. */
-    bool gives_sizes = op->builtin && op->traits & SHIM_RANDOM && item_count(results) > 1;
-    for (size_t i = 0; i < item_count(results) && !gives_sizes; i++)
+    node->guard = op_shape_varies(op, refs);
+    for (size_t i = 0; i < item_count(results) && !op_is(op, GIVES_SIZES); i++)
         node->guard |= !is_tensor(items_of(results)[i]) && !is_none(items_of(results)[i]);
     node->draws = op_draws(op, refs) || !op->builtin;
-    node->effect = node->guard || node->draws || item_count(results) == 0;
+    node->effect =
+        node->guard || node->draws || item_count(results) == 0 || op_is(op, CHECKS_INDICES);
     self->has_drawn |= node->draws;
     /* Drawing again whenever the guard fails would favour the recorded outcome. */
     if (node->guard && self->has_drawn)
@@ -165,14 +140,11 @@ static bl_value add_node(recorder *self, const op_record *op, const bl_value *re
 static bl_value add_functional(call *c, bl_value examples) {
     const op_record *op = c->op, *base = op->base;
     if ((op->form != FORM_IN_PLACE && op->form != FORM_OUT) || op_draws(op, c->args) ||
-        op_is_composite(base) ||
-        strcmp(op->stem, "_compute_linear_combination") == 0 /* adds to out */ ||
+        op_is_composite(base) || op_is(op, ADDS_TO_OUT) ||
         op_input_count(op) != base->param_count ||
-        (size_t)base->result_count != item_count(examples) || shape_may_vary(base, c->args))
+        (size_t)base->result_count != item_count(examples) || op_shape_varies(base, c->args))
         return BL_NONE;
-    bool obvious = op->form == FORM_IN_PLACE &&
-                   is_among(base->stem, " copy fill zero index_put _index_put_impl index_add "
-                                        "index_copy index_fill scatter scatter_add masked_fill ");
+    bool obvious = op->form == FORM_IN_PLACE && op_is(base, KEEPS_OUTLINE);
     bl_value probed = obvious ? BL_NONE : probe(base, c->args, false);
     for (size_t i = 0; !obvious && i < item_count(examples); i++) {
         const outline *found = bl_failed(probed) ? NULL : outline_at(probed, i);
@@ -185,7 +157,7 @@ static bl_value add_functional(call *c, bl_value examples) {
 }
 
 static bl_value prepare_writes(call *c) {
-    c->written = written_params(c->op, c->args);
+    c->written = op_writes(c->op, c->args);
     for (tensor_walk walk = walk_tensors(c->op, c->args); c->written && next_tensor(&walk);) {
         const track *known = c->written >> walk.param & 1 ? track_of(c->self, walk.tensor) : NULL;
         if (!known || is_none(known->root->outside) || !is_none(known->root->backup))
@@ -283,12 +255,12 @@ static const char *objection(const call *c) {
         return "is one call too many for a graph";
     if (!shim_thread_is_ordinary())
         return "runs under autocast or a dispatch mode";
-    if (op->traits & SHIM_IN_PLACE_VIEW || is_among(op->stem, " set_ resize_ resize_as_ set_data "))
+    if (op->traits & SHIM_IN_PLACE_VIEW || op_is(op, REBINDS))
         return op->base && op->base->is_view && first &&
                        !(first == first->root && !is_none(first->outside))
                    ? NULL
                    : "changes a tensor's shape or memory";
-    if (is_among(op->stem, " as_strided_copy as_strided_scatter _reshape_alias_copy ") &&
+    if (op_is(op, COUNTS_IN_MEMORY) && !op->is_view &&
         !(first && !first->source && is_none(first->outside) && meta_of(c->args[0]).contiguous))
         return "depends on how memory is laid out";
     return NULL;
@@ -297,11 +269,10 @@ static const char *objection(const call *c) {
 static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
     recorder *self = (recorder *)base;
     for (tensor_walk walk = walk_tensors(op, args); next_tensor(&walk);)
-        TRY(check_untracked(self, walk.tensor, strcmp(op->name, "detach") == 0));
-    if (is_obstructed(self) ||
-        is_among(op->stem, " _has_same_storage_numel is_same_size _fused_sdp_choice is_pinned "))
+        TRY(check_untracked(self, walk.tensor, op_is(op, DETACHES)));
+    if (is_obstructed(self) || op_is(op, READS_METADATA))
         return pass_unrecorded(self, op, args);
-    if (strcmp(op->name, "lift_fresh") == 0 && meta_of(args[0]).dense && !track_of(self, args[0]))
+    if (op_is(op, ADOPTS_FRESH) && meta_of(args[0]).dense && !track_of(self, args[0]))
         return record_literal(self, args[0]);
     call c = {self, op};
     for (int i = 0; i < op->param_count; i++)
@@ -317,10 +288,9 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
         return track_of(self, view) ? rewrap(args[0], cell_of(view))
                                     : pass_unrecorded(self, op, args);
     }
-    /* On a wrapper, one_hot's kernel would not check its labels. */
     /* On wrappers, some out= composites rebind their result instead of writing to it. */
     bool decomposed = op_is_composite(op) && op_input_count(op) == op->param_count &&
-                      !(op->traits & SHIM_CPU_KERNEL) && strcmp(op->name, "one_hot") != 0;
+                      !(op->traits & SHIM_CPU_KERNEL) && !op_is(op, STAYS_WHOLE);
     return with_written_results(op, args,
                                 decomposed ? call_composite(op, c.args) : record_call(&c));
 }
@@ -413,18 +383,6 @@ static void settle_captures(graph *g) {
     }
 }
 
-/* An unused lookup still fails on a bad index, which is how a function may check one. */
-static void keep_index_checks(graph *g) {
-    static const char lookups[] =
-        " index index_select gather take embedding nll_loss_forward "
-        "nll_loss2d_forward multi_margin_loss multilabel_margin_loss_forward ";
-    for (size_t i = 0; i < g->node_count; i++)
-        for (tensor_walk walk = walk_tensors(g->nodes[i]->op, g->nodes[i]->args);
-             next_tensor(&walk);)
-            g->nodes[i]->effect |=
-                is_among(g->nodes[i]->op->stem, walk.param > 0 ? lookups : " one_hot ");
-}
-
 static bl_value open_recorder(graph *g, recorder **self) {
     if (!g)
         return OUT_OF_MEMORY;
@@ -450,7 +408,6 @@ bl_value graph_record(bl_value f, bl_value args, bl_value *result) {
     if (result)
         *result = given;
     settle_captures(graph_of(object));
-    keep_index_checks(graph_of(object));
     graph_prune(graph_of(object));
     return object;
 }

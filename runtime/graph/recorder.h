@@ -49,9 +49,6 @@ bl_value track_contents(recorder *self, track *tensor);
 /* Makes `ref` the contents of a tensor, as its aliases will see. */
 bl_value track_write(recorder *self, track *tensor, bl_value ref);
 
-/* A bit for each parameter that a call writes to. */
-uint64_t written_params(const op_record *op, const bl_value *args);
-
 /* A copy of a plain tensor that no level sees being made. */
 bl_value unseen_copy(bl_value tensor);
 
@@ -60,8 +57,5 @@ bl_value unseen_copy(bl_value tensor);
 bl_value back_up(track *root);
 bl_value back_up_written(recorder *self, const op_record *op, const bl_value *args);
 void undo_writes(track *root);
-
-/* Whether `name` is among the words of `names`, which starts and ends with a space. */
-bool is_among(const char *name, const char *names);
 
 #endif

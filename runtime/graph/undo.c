@@ -2,7 +2,6 @@
 #include "graph/recorder.h"
 
 #include <batchlift/ops.h>
-#include <string.h>
 
 static bl_value copy_of(void *tensor) {
     return bl_clone(*(bl_value *)tensor);
@@ -19,22 +18,9 @@ bl_value back_up(track *root) {
     return BL_NONE;
 }
 
-/* The norms update their running statistics, although their schemas do not say so. */
-uint64_t written_params(const op_record *op, const bl_value *args) {
-    uint64_t written = op->written_params;
-    int training = op_param_index(op, "training");
-    bool updates = strstr(op->stem, "batch_norm") && !strstr(op->stem, "backward") &&
-                   !strstr(op->stem, "_no_") && !strstr(op->stem, "functional") &&
-                   (training < 0 || bl_as_int(args[training]));
-    for (tensor_walk walk = walk_tensors(op, args); updates && next_tensor(&walk);)
-        if (is_among(op->params[walk.param].name, " running_mean running_var "))
-            written |= (uint64_t)1 << walk.param;
-    return written;
-}
-
 bl_value back_up_written(recorder *self, const op_record *op, const bl_value *args) {
     enum { RECENT = 64 };
-    uint64_t written = written_params(op, args);
+    uint64_t written = op_writes(op, args);
     for (tensor_walk walk = walk_tensors(op, args); written && next_tensor(&walk);) {
         const track *known = track_of(self, walk.tensor), *earlier = self->tracks;
         bl_value plain = unwrap(&self->base, walk.tensor);

@@ -1,5 +1,5 @@
 /* bl_export_onnx: records a function, and names its inputs and outputs. */
-#include "autodiff/arguments.h"
+#include "dispatch/options.h"
 #include "io/file.h"
 #include "onnx/translate.h"
 
@@ -84,6 +84,7 @@ static bl_value build_model(onnx_model *m, const request *r) {
     translation t = {m, graph_of(recorded)};
     if (!is_none(t.g->obstacle))
         return fail("%s", bl_as_string(t.g->obstacle));
+    TRY(graph_simplify(t.g));
     for (size_t i = 0; i < item_count(r->args); i++) {
         bl_value name = is_none(names) ? format_string("input%zu", i) : bl_at(names, i);
         TRY(visit_named(&t, name, items_of(t.g->inputs)[i], add_input));

@@ -1,8 +1,8 @@
 /* What an ONNX translation is, and what it works with. The kinds are in rules/onnx/kinds.h.
  *
  * A translation either *emits* ONNX operations or *defines* its op by other ops, which are then
- * translated in turn. Both read the arguments as a batching rule does, with arg() and its kin, and
- * get the graph's refs for tensors: shapes and dtypes without elements (see plan/graph.h).
+ * translated in turn. Both read the arguments with arg() and its kin, and
+ * get the graph's refs for tensors: shapes and dtypes without elements (see graph/graph.h).
  *
  * Around it, the exporter casts each result to its dtype, reshapes or expands a definition's to
  * its shape, and answers calls whose results or tensor arguments are all empty. In-place, out=,

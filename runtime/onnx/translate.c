@@ -8,7 +8,6 @@
 
 #include <batchlift/io.h>
 #include <batchlift/ops.h>
-#include <string.h>
 
 enum { MAX_DEFINITION_DEPTH = 24 };
 
@@ -182,17 +181,11 @@ bl_value onnx_assert(const op_call *c, bl_value condition, const char *message) 
 
 static bl_value translate_node(translation *t, const graph_node *node);
 
-static bl_value copy_tensor(bl_value leaf, void *unused) {
-    (void)unused;
-    return is_tensor(leaf) && !meta_of(leaf).wrapped_number ? bl_clone(leaf, "contiguous_format")
-                                                            : leaf;
-}
-
 /* A kernel may look at strides, which a ref lacks. A copy costs nothing in the model. */
 bl_value define_by_libtorch(op_call *c) {
     for (int i = 0; i < c->op->param_count; i++)
         if (!c->op->params[i].written)
-            TRY(c->args[i] = tree_map(c->args[i], copy_tensor, NULL));
+            TRY(c->args[i] = copy_tensors(c->args[i], "contiguous_format"));
     return call_libtorch(c->op, c->args, SHIM_ENTER_EXPLICIT_COMPOSITE);
 }
 
@@ -215,7 +208,7 @@ static bl_value run_definition(graph *g, void *context) {
     bl_value made = BL_EMPTY, written = BL_EMPTY;
     for (int i = 0; i < c->op->param_count; i++) {
         if (node->written >> i & 1 && !is_none(c->args[i])) {
-            c->args[i] = tree_map(c->args[i], copy_tensor, NULL);
+            c->args[i] = copy_tensors(c->args[i], "contiguous_format");
             TRY(written = tuple_append(written, c->args[i]));
         }
     }
@@ -275,7 +268,7 @@ static const onnx_rule *rule_of(const op_record *op) {
     const onnx_entry *entry = registry_find(RULES_ONNX, op);
     if (entry)
         return &entry->rule;
-    if (op->form == FORM_VIEW_COPY || strncmp(op->name, "_foreach_", strlen("_foreach_")) == 0)
+    if (op->form == FORM_VIEW_COPY || op->is_foreach)
         return op->traits & SHIM_EXPLICIT_COMPOSITE ? &decomposed : NULL;
     return op->form == FORM_IN_PLACE || op->form == FORM_OUT ? &written : NULL;
 }
@@ -290,8 +283,9 @@ static bl_value without_elements(const graph_node *node) {
     for (tensor_walk walk = walk_tensors(node->op, node->args); next_tensor(&walk); takes = true)
         takes_elements |= bl_numel(walk.tensor) > 0;
     if (takes && !takes_elements && !node->draws)
-        return tree_map(graph_run_node(node, node->args), copy_tensor, NULL);
-    return gives_elements || node->guard ? DECLINE : tree_map(node->results, copy_tensor, NULL);
+        return copy_tensors(graph_run_node(node, node->args), "contiguous_format");
+    return gives_elements || node->guard ? DECLINE
+                                         : copy_tensors(node->results, "contiguous_format");
 }
 
 /* A number that was read on the host stays right if no input has a say in it. */
@@ -313,10 +307,9 @@ static bl_value results_of(translation *t, const graph_node *node) {
     bl_value results = without_elements(node);
     if (results.bits != DECLINE.bits)
         return results;
-    onnx_call call = {{.call = {.op = op, .expected = BL_NONE}}, t, node, rule_of(op)};
+    onnx_call call = {.t = t, node, rule_of(op)};
     op_call *c = &call.base.call;
-    c->given = node->args;
-    memcpy(c->args, node->args, (size_t)op->param_count * sizeof *c->args);
+    op_call_init(c, op, node->args);
     if (!call.rule && node->guard)
         return check_guard(t, node);
     if (!call.rule)

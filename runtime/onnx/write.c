@@ -45,7 +45,7 @@ static void mark_needed(onnx_model *m) {
                 wire_of(items_of(at->inputs)[i])->needed = true;
 }
 
-static void put_attribute(protobuf *out, const char *name, bl_value value) {
+static void put_attribute(text *out, const char *name, bl_value value) {
     size_t start = out->length;
     enum attribute_type type = IS_INT;
     protobuf_text(out, ATTRIBUTE_NAME, name);
@@ -66,14 +66,14 @@ static void put_attribute(protobuf *out, const char *name, bl_value value) {
     protobuf_enclose(out, NODE_ATTRIBUTE, start, 0);
 }
 
-static void put_names(protobuf *out, int field, bl_value wires) {
+static void put_names(text *out, int field, bl_value wires) {
     for (size_t i = 0; i < item_count(wires); i++) {
         const onnx_wire *wire = wire_of(items_of(wires)[i]);
         protobuf_text(out, field, wire ? wire->name : "");
     }
 }
 
-static void put_operation(protobuf *out, const onnx_operation *operation) {
+static void put_operation(text *out, const onnx_operation *operation) {
     size_t start = out->length;
     put_names(out, NODE_INPUT, operation->inputs);
     put_names(out, NODE_OUTPUT, operation->outputs);
@@ -85,7 +85,7 @@ static void put_operation(protobuf *out, const onnx_operation *operation) {
     protobuf_enclose(out, GRAPH_NODE, start, 0);
 }
 
-static void put_signature(protobuf *out, int field, const onnx_wire *wire) {
+static void put_signature(text *out, int field, const onnx_wire *wire) {
     size_t start = out->length;
     protobuf_text(out, INFO_NAME, wire->name);
     size_t type = out->length;
@@ -107,7 +107,7 @@ static bool is_stored(const onnx_wire *wire) {
 }
 
 /* All of an initializer but its elements. Gives their size, or some size past the limit. */
-static uint64_t put_initializer(protobuf *out, const onnx_wire *wire) {
+static uint64_t put_initializer(text *out, const onnx_wire *wire) {
     dims sizes = sizes_of(wire->elements);
     uint64_t count = (uint64_t)bl_numel(wire->elements);
     uint64_t size = count > MAX_MODEL_BYTES ? MAX_MODEL_BYTES : count * dtype_size(wire->dtype);
@@ -122,7 +122,7 @@ static uint64_t put_initializer(protobuf *out, const onnx_wire *wire) {
 }
 
 /* All of the file up to the initializers, which end it. Gives their size. */
-static uint64_t put_model(protobuf *out, const onnx_model *m) {
+static uint64_t put_model(text *out, const onnx_model *m) {
     protobuf_text(out, OPSET_DOMAIN, "");
     protobuf_int(out, OPSET_VERSION, m->opset);
     protobuf_enclose(out, MODEL_OPSET, 0, 0);
@@ -147,19 +147,19 @@ static uint64_t put_model(protobuf *out, const onnx_model *m) {
     return pending;
 }
 
-static bl_value write_model(const onnx_model *m, protobuf *buffer, FILE *file) {
+static bl_value write_model(const onnx_model *m, text *buffer, FILE *file) {
     uint64_t pending = put_model(buffer, m);
     TRY(buffer->failed ? OUT_OF_MEMORY : BL_NONE);
     if (buffer->length + pending > MAX_MODEL_BYTES)
         return fail("the model is past the 2 GiB that a file can hold; pass the large tensors as "
                     "arguments, instead of capturing them");
-    fwrite(buffer->bytes, 1, buffer->length, file);
+    fwrite(buffer->chars, 1, buffer->length, file);
     for (const onnx_wire *wire = m->first_wire; wire && !ferror(file); wire = wire->next) {
         if (!is_stored(wire))
             continue;
         buffer->length = 0;
         put_initializer(buffer, wire);
-        fwrite(buffer->bytes, 1, buffer->length, file);
+        fwrite(buffer->chars, 1, buffer->length, file);
         TRY(buffer->failed ? OUT_OF_MEMORY : write_elements(file, wire->elements));
     }
     return BL_NONE;
@@ -167,8 +167,8 @@ static bl_value write_model(const onnx_model *m, protobuf *buffer, FILE *file) {
 
 bl_value onnx_write(onnx_model *m, FILE *file) {
     mark_needed(m);
-    protobuf buffer = {0};
+    text buffer = {0};
     bl_value result = write_model(m, &buffer, file);
-    memory_free(buffer.bytes);
+    text_free(&buffer);
     return result;
 }

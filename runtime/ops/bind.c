@@ -1,5 +1,6 @@
 /* Matches a call's arguments to an op's schema, and picks among overloads. */
-#include "dispatch/dispatch.h"
+#include "ops/bind.h"
+
 #include "ops/boxed.h"
 
 /* The costs of conversions. Of several overloads, the one with the least total is called. */

@@ -1,6 +1,5 @@
 #include "ops/boxed.h"
 
-#include "dispatch/dispatch.h"
 #include "value/tensor.h"
 
 #include <string.h>

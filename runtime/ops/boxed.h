@@ -8,6 +8,9 @@
 bl_value push_values(shim_stack *stack, int count, const op_param *params, const bl_value *values);
 bl_value pop_values(shim_stack *stack, int count, const op_param *params, bl_value *values);
 
+/* Enters libtorch: at its usual top (plain tensors only, unseen by any level), or at one kernel. */
+bl_value call_libtorch(const op_record *op, const bl_value *bound, shim_entry entry);
+
 bl_value read_default(const op_record *op, int index, const op_param *param);
 
 /* The number of a layout or memory format, or -1 for a name that is none. */

@@ -2,6 +2,7 @@
 
 #include "ops/boxed.h"
 #include "ops/nearest.h"
+#include "ops/registry.h"
 #include "value/op_id.h"
 
 #include <pthread.h>
@@ -109,6 +110,7 @@ static bl_value read_record(const shim_op *handle, op_record *op) {
         TRY(read_param(op, i, true, &op->results[i]));
         op->is_view |= op->results[i].aliased && !op->results[i].written;
     }
+    registry_link_parameters(op);
     return BL_NONE;
 }
 
@@ -210,7 +212,7 @@ const op_record *op_named(const char *name) {
 }
 
 const op_record *op_of_function(bl_value f, bool *exact) {
-    const op_record *op = (f.bits & 7) == OP_ID_TAG ? look_up(f.bits) : NULL;
+    const op_record *op = is_op_id(f.bits) ? look_up(f.bits) : NULL;
     *exact = op && op->id == f.bits;
     return op;
 }

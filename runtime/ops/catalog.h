@@ -2,7 +2,7 @@
 #ifndef OPS_CATALOG_H
 #define OPS_CATALOG_H
 
-#include "value/value.h"
+#include "ops/facts.h"
 
 #include <stdatomic.h>
 
@@ -31,13 +31,17 @@ typedef enum op_form {
     FORM_FOREACH        /* _foreach_add.List, from add.Tensor */
 } op_form;
 
-/* The tables of the registry, each of which may have an entry for an op. */
+/* The tables of the registry. An op has at most one entry in each of the first RULE_TABLES. */
 typedef enum rule_table {
     RULES_BATCHING,
     RULES_DERIVATIVE,
     RULES_ONNX,
     RULES_COMPOSITE,
-    RULE_TABLES
+    RULES_LOWERING,
+    RULES_FACTORS,
+    RULE_TABLES,
+    OP_FACTS = RULE_TABLES,
+    PARAMETER_FACTS
 } rule_table;
 
 typedef struct op_record {
@@ -54,6 +58,9 @@ typedef struct op_record {
     uint64_t tensor_params;  /* a bit for each parameter that holds tensors */
     uint64_t written_params; /* and for each that the op writes to */
     bool is_view;            /* by its schema, a result may alias the first argument */
+    bool is_foreach;         /* it takes lists, item by item, even if it has no base */
+    op_facts facts;
+    uint64_t draw_switches; /* a bit for each parameter that can turn its draws off */
     op_form form;
     const struct op_record *base;
     struct op_record *_Atomic next_overload;
@@ -61,8 +68,10 @@ typedef struct op_record {
     atomic_bool warned_of_loop;
 } op_record;
 
-/* Loads the catalog and installs the hooks, once. Returns none, or why that failed. */
-bl_value runtime_start(void);
+/* Whether an op has any of these op_fact flags. */
+static inline bool op_is(const op_record *op, unsigned facts) {
+    return (op->facts.flags & facts) != 0;
+}
 
 /* ATen's ops, in libtorch's order of registration. */
 size_t catalog_size(void);

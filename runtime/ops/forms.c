@@ -84,11 +84,12 @@ static void adopt_functional(op_record *op, op_form form, const char *stem) {
 void find_form(op_record *op) {
     char stem[NAME_SIZE];
     int length = (int)strlen(op->stem);
+    op->is_foreach = strncmp(op->stem, "_foreach_", strlen("_foreach_")) == 0;
     if (op_input_count(op) < op->param_count) {
         /* An op that also writes to one of its inputs has no plain functional form. */
         if (!(op->written_params & (((uint64_t)1 << op_input_count(op)) - 1)))
             adopt_functional(op, FORM_OUT, op->stem);
-    } else if (strncmp(op->stem, "_foreach_", strlen("_foreach_")) == 0) {
+    } else if (op->is_foreach) {
         adopt_base(op, FORM_FOREACH, op->stem + strlen("_foreach_"));
     } else if (op->traits & SHIM_VIEW_COPY) {
         snprintf(stem, sizeof stem, "%.*s", length - (int)strlen("_copy"), op->stem);

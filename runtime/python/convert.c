@@ -8,7 +8,7 @@
 #include "aten/python.h"
 
 static PyTypeObject *tensor_type;
-static PyObject *travelling; /* the objects that the library holds, by their handles' bits */
+static PyObject *held_objects; /* the objects that the library holds, by their handles' bits */
 
 typedef struct handle_object {
     PyObject ob_base;
@@ -40,20 +40,20 @@ static bl_value raised(void) {
     return bl_error("a Python exception was raised");
 }
 
-typedef struct traveller {
+typedef struct held_object {
     PyObject *object, *key;
-} traveller;
+} held_object;
 
-static bl_value call_traveller(bl_value args, void *context) {
-    return call_python(((traveller *)context)->object, args);
+static bl_value call_held(bl_value args, void *context) {
+    return call_python(((held_object *)context)->object, args);
 }
 
-static void release_traveller(void *context) {
-    traveller *self = context;
+static void release_held(void *context) {
+    held_object *self = context;
     if (Py_IsInitialized()) { /* a thread's last values may outlive the interpreter */
         PyGILState_STATE state = PyGILState_Ensure();
         if (self->key)
-            PyDict_DelItem(travelling, self->key);
+            PyDict_DelItem(held_objects, self->key);
         Py_XDECREF(self->key);
         Py_DECREF(self->object);
         PyGILState_Release(state);
@@ -61,16 +61,16 @@ static void release_traveller(void *context) {
     PyMem_RawFree(self);
 }
 
-static bl_value traveller_value(PyObject *object) {
-    traveller *self = PyMem_RawCalloc(1, sizeof *self);
+static bl_value held_value(PyObject *object) {
+    held_object *self = PyMem_RawCalloc(1, sizeof *self);
     if (!self)
         return PyErr_NoMemory(), raised();
     self->object = Py_NewRef(object);
-    bl_value value = bl_closure(call_traveller, self, release_traveller);
+    bl_value value = bl_closure(call_held, self, release_held);
     if (bl_failed(value))
         return value;
     self->key = PyLong_FromUnsignedLongLong(value.bits);
-    if (self->key && PyDict_SetItem(travelling, self->key, object) < 0)
+    if (self->key && PyDict_SetItem(held_objects, self->key, object) < 0)
         Py_CLEAR(self->key);
     return self->key ? value : raised();
 }
@@ -119,7 +119,7 @@ static bl_value convert(PyObject *object, int depth) {
     if (PyLong_CheckExact(object)) {
         int overflow = 0;
         long long number = PyLong_AsLongLongAndOverflow(object, &overflow);
-        return overflow ? traveller_value(object) : bl_int(number);
+        return overflow ? held_value(object) : bl_int(number);
     }
     if (PyFloat_CheckExact(object))
         return bl_float(PyFloat_AS_DOUBLE(object));
@@ -129,7 +129,7 @@ static bl_value convert(PyObject *object, int depth) {
         return bl_string(c_string(object));
     if (Py_IS_TYPE(object, &handle_type))
         return ((handle_object *)object)->value;
-    return traveller_value(object);
+    return held_value(object);
 }
 
 bl_value to_value(PyObject *object) {
@@ -163,7 +163,7 @@ static PyObject *container_object(bl_value container) {
 
 static PyObject *traveller_or_handle(bl_value value) {
     PyObject *key = PyLong_FromUnsignedLongLong(value.bits);
-    PyObject *known = key ? PyDict_GetItemWithError(travelling, key) : NULL;
+    PyObject *known = key ? PyDict_GetItemWithError(held_objects, key) : NULL;
     Py_XDECREF(key);
     if (known || PyErr_Occurred())
         return Py_XNewRef(known);
@@ -206,6 +206,6 @@ bool convert_start(PyObject *module) {
     PyObject *torch = PyImport_ImportModule("torch");
     tensor_type = torch ? (PyTypeObject *)PyObject_GetAttrString(torch, "Tensor") : NULL;
     Py_XDECREF(torch);
-    travelling = tensor_type ? PyDict_New() : NULL;
-    return travelling && PyModule_AddType(module, &handle_type) == 0;
+    held_objects = tensor_type ? PyDict_New() : NULL;
+    return held_objects && PyModule_AddType(module, &handle_type) == 0;
 }

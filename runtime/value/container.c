@@ -111,6 +111,18 @@ bl_value with_items(bl_value container, const bl_value *items) {
     return container_new(item_count(container), items, keys_of(container));
 }
 
+bl_value pack_(const void *members, size_t size) {
+    return bl_tuple(size / sizeof(bl_value), members);
+}
+
+void *unpack_(bl_value tuple, void *members, size_t size) {
+    if (item_count(tuple) * sizeof tuple == size)
+        return memcpy(members, items_of(tuple), size);
+    for (size_t i = 0; i < size / sizeof tuple; i++)
+        ((bl_value *)members)[i] = bl_failed(tuple) ? tuple : BL_NONE;
+    return members;
+}
+
 static bl_value tuple_with(bl_value tuple, bl_value item, bool at_end) {
     TRY(tuple);
     size_t count = item_count(tuple);

@@ -1,6 +1,7 @@
-/* Dtypes, and conversions between them and between devices. */
+/* Dtypes, and copies in another dtype, device or layout. */
 #include "value/slot.h"
 #include "value/tensor.h"
+#include "value/tree.h"
 
 #include <batchlift/ops.h>
 #include <string.h>
@@ -53,4 +54,13 @@ bl_value on_device_of(bl_value tensor, bl_value like) {
     if (from.device_type == to.device_type && from.device_index == to.device_index)
         return tensor;
     return bl_to(tensor, bl_device_of(like), bl_dtype_of(tensor));
+}
+
+static bl_value copy_leaf(bl_value leaf, void *format) {
+    bool copied = is_tensor(leaf) && !meta_of(leaf).wrapped_number;
+    return copied ? bl_clone(leaf, (const char *)format) : leaf;
+}
+
+bl_value copy_tensors(bl_value tree, const char *format) {
+    return tree_map(tree, copy_leaf, (void *)format);
 }

@@ -1,5 +1,4 @@
 /* Strings and error values, and errors' passage through libtorch's C++ frames. */
-#include "dispatch/dispatch.h"
 #include "value/slot.h"
 
 #include <stdarg.h>
@@ -69,7 +68,9 @@ const char *bl_message(bl_value value) {
 
 shim_failure failure_class(bl_value error) {
     const slot *held = slot_if(error, BL_KIND_ERROR);
-    return held ? held->text.failure : SHIM_RUNTIME_ERROR;
+    if (held)
+        return held->text.failure;
+    return error.bits == OUT_OF_MEMORY.bits ? SHIM_OUT_OF_MEMORY : SHIM_RUNTIME_ERROR;
 }
 
 static size_t cause_of(bl_value error) {

@@ -5,6 +5,7 @@
 #include "value/slot.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 _Thread_local size_t memory_countdown;
 
@@ -34,6 +35,18 @@ void *memory_resize(void *memory, size_t count, size_t size) {
 
 void memory_free(void *memory) {
     free(memory);
+}
+
+bool grow_array(void *array_pointer, size_t count, size_t item_size) {
+    enum { FIRST_ROOM = 8 };
+    if (count > 0 && (count < FIRST_ROOM || (count & (count - 1))))
+        return true;
+    void *array;
+    memcpy((void *)&array, array_pointer, sizeof array);
+    array = memory_resize(array, count ? 2 * count : FIRST_ROOM, item_size);
+    if (array)
+        memcpy(array_pointer, (void *)&array, sizeof array);
+    return array != NULL;
 }
 
 void *scratch(size_t count, size_t size) {

@@ -3,10 +3,15 @@
 #ifndef VALUE_OP_ID_H
 #define VALUE_OP_ID_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 enum { OP_ID_TAG = 3 };
+
+static inline bool is_op_id(uint64_t bits) {
+    return (bits & 7) == OP_ID_TAG;
+}
 
 static inline uint64_t hash_text(uint64_t hash, const char *text) {
     for (; *text; text++)

@@ -1,45 +1,35 @@
 /* Values as text: in full for bl_repr, and in brief for messages. */
-#include "dispatch/dispatch.h"
+#include "value/print.h"
+
 #include "value/tensor.h"
+#include "value/text.h"
 
 #include <batchlift/ops.h>
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
 /* A tensor with more elements shows only the first and last EDGE along each dim. */
 enum { MOST_ELEMENTS = 200, EDGE = 3, BRIEF_ITEMS = 8, BRIEF_LENGTH = 400, FULL_LENGTH = 1 << 20 };
 
+static const print_hooks *_Atomic hooks;
+
+void print_set_hooks(const print_hooks *given) {
+    hooks = given;
+}
+
 typedef struct printer {
-    char *text;
-    size_t length, room, limit;
+    text out;
+    size_t limit;
     bool brief;
     bl_value failure;
 } printer;
 
 static bool stopped(const printer *p) {
-    return p->length >= p->limit || bl_failed(p->failure);
+    return p->out.length >= p->limit || p->out.failed || bl_failed(p->failure);
 }
 
-__attribute__((format(printf, 2, 3))) static void put(printer *p, const char *format, ...) {
-    if (stopped(p))
-        return;
-    va_list args, again;
-    va_start(args, format);
-    va_copy(again, args);
-    size_t needed = p->length + (size_t)vsnprintf(NULL, 0, format, args) + 1;
-    char *text = needed > p->room ? memory_resize(p->text, 2 * needed, 1) : p->text;
-    if (text) {
-        p->room = needed > p->room ? 2 * needed : p->room;
-        p->text = text;
-        p->length += (size_t)vsnprintf(text + p->length, p->room - p->length, format, again);
-    } else {
-        p->failure = OUT_OF_MEMORY;
-    }
-    va_end(again);
-    va_end(args);
-}
+#define put(p, ...) (stopped(p) ? (void)0 : text_add(&(p)->out, __VA_ARGS__))
 
 static void put_element(printer *p, bl_value element) {
     double parts[2] = {0};
@@ -104,12 +94,12 @@ static void put_tensor(printer *p, bl_value tensor) {
     const char *device = meta.device_type ? shim_device_name(tensor_of(tensor)) : NULL;
     if (device)
         put(p, " on %s", device);
-    bl_value plain = unwrap_fully(tensor);
+    bl_value plain = hooks->unwrap(tensor);
     if (meta_of(plain).rank > meta.rank)
         put(p, p->brief ? " per example" : " per example; all examples:");
     if (!p->brief && meta.dense && bl_numel(plain) > 0 && !(device && !strcmp(device, "meta")) &&
         !stopped(p))
-        p->failure = run_unseen(put_plain, &(tensor_job){p, plain});
+        p->failure = hooks->run_unseen(put_plain, &(tensor_job){p, plain});
 }
 
 static void put_value(printer *p, bl_value value);
@@ -147,8 +137,7 @@ static void put_number(printer *p, bl_value value) {
 }
 
 static void put_value(printer *p, bl_value value) {
-    bool exact = false;
-    const op_record *op = op_of_function(value, &exact);
+    const char *op = hooks ? hooks->op_name(value) : NULL;
     switch (bl_kind_of(value)) {
     case BL_KIND_ERROR:
         put(p, "error: %s", bl_message(value));
@@ -170,7 +159,7 @@ static void put_value(printer *p, bl_value value) {
         put_container(p, value);
         break;
     case BL_KIND_FUNCTION:
-        put(p, "%s%s", op ? "the op " : "a function", !op ? "" : exact ? op->name : op->stem);
+        put(p, "%s%s", op ? "the op " : "a function", op ? op : "");
         break;
     case BL_KIND_OPAQUE:
         put(p, "an opaque object");
@@ -184,11 +173,12 @@ static bl_value printed(bl_value value, bool brief) {
     bl_scope scope = bl_enter();
     printer p = {.limit = brief ? BRIEF_LENGTH : FULL_LENGTH, .brief = brief};
     put_value(&p, value);
-    bl_value text = bl_failed(p.failure) ? p.failure
-                                         : format_string("%.*s%s", (int)p.limit, p.text,
-                                                         p.length >= p.limit ? "..." : "");
-    memory_free(p.text);
-    return bl_leave(scope, text);
+    if (p.out.length >= p.limit) {
+        p.out.length = p.limit;
+        text_add(&p.out, "...");
+    }
+    bl_value string = text_finish(&p.out);
+    return bl_leave(scope, bl_failed(p.failure) ? p.failure : string);
 }
 
 const char *describe(bl_value value) {
@@ -205,20 +195,4 @@ void bl_print(bl_value value) {
     bl_value text = bl_repr(value);
     puts(bl_failed(text) ? bl_message(text) : bl_as_string(text));
     bl_leave(scope, BL_NONE);
-}
-
-const char *describe_call(const op_record *op, const bl_value *bound) {
-    printer p = {.limit = FULL_LENGTH, .brief = true};
-    put(&p, "%s(", op->name);
-    const char *separator = "";
-    for (int i = 0; i < op->param_count; i++) {
-        if (bl_same(bound[i], op->params[i].default_value))
-            continue;
-        put(&p, "%s%s: %s", separator, op->params[i].name, describe(bound[i]));
-        separator = ", ";
-    }
-    put(&p, ")");
-    bl_value text = bl_failed(p.failure) ? p.failure : bl_string(p.text);
-    memory_free(p.text);
-    return bl_failed(text) ? op->name : bl_as_string(text);
 }

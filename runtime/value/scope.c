@@ -147,3 +147,18 @@ bl_value bl_leave(bl_scope scope, bl_value result) {
     scope_add(result);
     return result;
 }
+
+bl_value iterate(bl_value (*step)(void *context, bl_value state), void *context, const bool *done,
+                 bl_value state) {
+    state = value_retain(state);
+    while (!*done && !bl_failed(state)) {
+        bl_scope outer = bl_enter(), scope = bl_enter();
+        bl_value next = value_retain(bl_leave(scope, step(context, state)));
+        bl_leave(outer, BL_NONE);
+        value_release(state);
+        state = next;
+    }
+    bl_value last = value_hold(state);
+    value_release(state);
+    return last;
+}

@@ -43,4 +43,7 @@ bl_value cast(bl_value tensor, bl_value dtype);
 /* `tensor` on the device of `like`: itself, if it is there. */
 bl_value on_device_of(bl_value tensor, bl_value like);
 
+/* `tree` with a copy of each tensor, in the memory format `format`. A number stays a number. */
+bl_value copy_tensors(bl_value tree, const char *format);
+
 #endif

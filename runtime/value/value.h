@@ -33,6 +33,9 @@ shim_failure failure_class(bl_value error);
 /* The failure of the last shim call on this thread. */
 bl_value fail_from_shim(void);
 
+/* Makes `error` the reason why the running shim callback fails. Returns false. */
+bool raise_in_shim(bl_value error);
+
 /* `value` if it is an error, else "<what> must be <expected>, not <its kind>". */
 bl_value fail_kind(bl_value value, const char *what, const char *expected);
 
@@ -52,6 +55,9 @@ void *memory_new(size_t count, size_t size); /* zeroed */
 void *memory_resize(void *memory, size_t count, size_t size);
 void memory_free(void *memory);
 
+/* Makes room for item `count` of an array whose room doubles. False when memory has run out. */
+bool grow_array(void *array_pointer, size_t count, size_t item_size);
+
 /* Makes this thread's `nth` allocation from now fail (1 is the next; 0 cancels). Returns how many
  * allocations were still to go. */
 size_t memory_fail_at(size_t nth);
@@ -62,6 +68,11 @@ void value_release(bl_value value);
 
 /* Gives the innermost scope a reference to `value`. */
 bl_value value_hold(bl_value value);
+
+/* Calls `step` on its own last result, from `state`, until it sets `*done` or fails. No state but
+ * the latest is kept alive. */
+bl_value iterate(bl_value (*step)(void *context, bl_value state), void *context, const bool *done,
+                 bl_value state);
 
 /* How many values exist in the process, constants aside. */
 size_t value_live_count(void);
@@ -87,6 +98,15 @@ const bl_value *items_of(bl_value container);
 /* A container of the same kind and keys as `container`, holding `items`. */
 bl_value with_items(bl_value container, const bl_value *items);
 
+/* A struct whose members are all values, as a tuple and back. That is how a function keeps a state
+ * with named parts. If the tuple is an error, so is each member.
+ *     bl_value state = PACK(mapping, .f = f, .in_dims = in_dims);
+ *     mapping m = UNPACK(mapping, state); */
+#define PACK(type, ...) pack_(&(type){__VA_ARGS__}, sizeof(type))
+#define UNPACK(type, tuple) (*(type *)unpack_(tuple, &(type){{0}}, sizeof(type)))
+bl_value pack_(const void *members, size_t size);
+void *unpack_(bl_value tuple, void *members, size_t size);
+
 /* A tuple with one more item at its end, or at its start. */
 bl_value tuple_append(bl_value tuple, bl_value item);
 bl_value tuple_prepend(bl_value item, bl_value tuple);
@@ -107,6 +127,12 @@ bl_value function_with_state(bl_value (*run)(bl_value state, bl_value args), bl_
 
 /* The state of a function that was made with `run`; none for any other value. */
 bl_value function_state(bl_value f, bl_value (*run)(bl_value state, bl_value args));
+
+/* Whether a function comes from function_with_state, and not from the user. */
+bool function_is_ours(bl_value f);
+
+/* Runs the code of a function that is no op. It is for bl_apply. */
+bl_value function_run(bl_value f, bl_value args);
 
 /* The tensor behind a value, borrowed; NULL for any other value. */
 shim_tensor *tensor_of(bl_value value);

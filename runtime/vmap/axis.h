@@ -4,9 +4,12 @@
 
 #include "vmap/batch_level.h"
 
-/* A level's axis is none, or a tuple of these that no other level has. AXIS_REFUSAL is none, or a
- * string that says why there can be no collectives over it. */
-enum { AXIS_NAME, AXIS_REFUSAL, AXIS_DEVICE };
+/* A level's axis is none, or one of these, packed, that no other level has. */
+typedef struct named_axis {
+    bl_value name;
+    bl_value refusal; /* none, or a string that says why there can be no collectives over it */
+    bl_value device;
+} named_axis;
 
 /* bl_vmap_with, whose levels take the name and the refusal of `axis`, a tuple or none. */
 bl_value vmap_along(bl_value axis, bl_value f, bl_value in_dims, bl_randomness randomness);

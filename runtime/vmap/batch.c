@@ -40,6 +40,12 @@ batch_way batch_way_of(const op_record *op) {
     return first_way(op, batch_rule_of(op));
 }
 
+bl_value run_batching_definition(const op_call *call) {
+    batch_call c = {call->op, batch_rule_of(call->op), .given = call->args, .expected = BL_NONE};
+    memcpy(c.args, call->args, (size_t)call->op->param_count * sizeof *c.args);
+    return c.rule && c.rule->per_example ? c.rule->run(&c) : fail("it has no definition");
+}
+
 bl_value batch_read_arguments(batch_call *c) {
     c->mapped = 0;
     for (tensor_walk walk = walk_tensors(c->op, c->given); next_tensor(&walk);) {
@@ -94,13 +100,6 @@ static bl_value run_mapped(batch_call *c, batch_way *way) {
     TRY(batch_read_arguments(c));
     *way = way_without_rule(c->op);
     return take_step(c, *way);
-}
-
-bool varies_by_example(bl_value tensor) {
-    for (const cell *wrapped = cell_of(tensor); wrapped; wrapped = cell_of(wrapped->inner))
-        if (wrapped->batched)
-            return true;
-    return false;
 }
 
 /* Whether an outer vmap would run this composite by a rule, which expanding it here would miss. */

@@ -6,37 +6,6 @@
 #include <batchlift/ops.h>
 #include <string.h>
 
-bool takes(const batch_call *c, const char *name) {
-    return op_param_index(c->op, name) >= 0;
-}
-
-bool is_given(const batch_call *c, const char *name) {
-    return takes(c, name) && has_arg(c, name);
-}
-
-bl_value arg(const batch_call *c, const char *name) {
-    int index = op_required_param(c->op, name);
-    return index < 0 ? BL_NONE : c->args[index];
-}
-
-bool has_arg(const batch_call *c, const char *name) {
-    return !is_none(arg(c, name));
-}
-
-int64_t arg_int(const batch_call *c, const char *name) {
-    return has_arg(c, name) ? bl_as_int(arg(c, name)) : 0;
-}
-
-double arg_float(const batch_call *c, const char *name) {
-    return has_arg(c, name) ? bl_as_float(arg(c, name)) : 0;
-}
-
-void set_arg(batch_call *c, const char *name, bl_value value) {
-    int index = op_required_param(c->op, name);
-    if (index >= 0)
-        c->args[index] = value;
-}
-
 bool is_mapped(const batch_call *c, const char *name) {
     int index = op_required_param(c->op, name);
     return index >= 0 && c->mapped >> index & 1;
@@ -101,29 +70,6 @@ bl_value writable(batch_call *c, const char *name) {
     if (!c->rule->per_example)
         c->args[index] = unwrap(&c->level->base, c->given[index]);
     return c->args[index];
-}
-
-static bl_value run_leniently(const op_record *op, const bl_value *args) {
-    bl_value bound[OP_MAX_ARGS];
-    bl_value result = bind_arguments(op, (size_t)op->param_count, args, true, bound);
-    result = bl_failed(result) ? result : dispatch(op, bound);
-    return op->written_params ? note_failure(result) : result;
-}
-
-bl_value forward(const batch_call *c) {
-    return run_leniently(c->op, c->args);
-}
-
-bl_value forward_to(const batch_call *c, const char *op_name) {
-    const op_record *op = op_named(op_name);
-    if (!op)
-        return fail("a batching rule needs the unknown op %s", op_name);
-    bl_value args[OP_MAX_ARGS] = {0};
-    for (int i = 0; i < op->param_count; i++) {
-        int index = op_param_index(c->op, op->params[i].name);
-        args[i] = index < 0 ? BL_DEFAULT : c->args[index];
-    }
-    return run_leniently(op, args);
 }
 
 bl_value expected_shape(const batch_call *c, size_t index) {

@@ -1,25 +1,8 @@
 /* In-place, out=, _copy and _foreach ops under vmap, from their functional ops. All of this runs at
  * the vmap's own level, on one example's shapes. */
-#include "value/tree.h"
 #include "vmap/batch_level.h"
 
 #include <batchlift/ops.h>
-#include <string.h>
-
-static bl_value copy_leaf(bl_value leaf, void *format) {
-    return is_tensor(leaf) ? bl_clone(leaf, (const char *)format) : leaf;
-}
-
-/* Whether an op's out= form computes in the dtype of that tensor, unless it is given another. */
-static bool accumulates(const op_record *op) {
-    static const char *const stems[] = {
-        "sum",    "nansum", "mean", "prod", "norm", "linalg_vector_norm", "linalg__powsum",
-        "cumsum", "cumprod"};
-    for (size_t i = 0; i < COUNT_OF(stems); i++)
-        if (strcmp(op->stem, stems[i]) == 0)
-            return true;
-    return false;
-}
 
 /* A factory takes from the out= tensor what its functional form has options for. */
 static void take_options(const batch_call *c, bl_value *args) {
@@ -28,7 +11,7 @@ static void take_options(const batch_call *c, bl_value *args) {
     int dtype = op_param_index(base, "dtype"), device = op_param_index(base, "device");
     bool magnitude = is_complex(c->given[0]) && !is_complex(out); /* as for a norm */
     if (dtype >= 0 && is_none(args[dtype]) && is_tensor(out) && !magnitude &&
-        (op_param_index(c->op, "dtype") < 0 || accumulates(base)))
+        (op_param_index(c->op, "dtype") < 0 || op_is(base, TAKES_OUT_DTYPE)))
         args[dtype] = bl_dtype_of(out);
     if (device >= 0 && is_none(args[device]) && is_tensor(out))
         args[device] = bl_device_of(out);
@@ -41,7 +24,7 @@ static bl_value run_base(const batch_call *c) {
     bool protect = op->form == FORM_IN_PLACE && records_gradients(op, c->given);
     for (int i = 0; i < op_input_count(op); i++)
         args[op_base_param(op, base, i)] = protect && op->params[i].written
-                                               ? tree_map(c->given[i], copy_leaf, "preserve_format")
+                                               ? copy_tensors(c->given[i], "preserve_format")
                                                : c->given[i];
     if (op->form == FORM_OUT)
         take_options(c, args);
@@ -124,10 +107,10 @@ bl_value batch_by_base(batch_call *c) {
     bl_value results = run_base(c);
     TRY(results);
     if (op->form == FORM_VIEW_COPY)
-        return tree_map(results, copy_leaf, "contiguous_format");
+        return copy_tensors(results, "contiguous_format");
     if (op->form != FORM_IN_PLACE_VIEW)
         return store_results(c, results);
-    if (strncmp(op->stem, "resize", strlen("resize")) == 0)
+    if (op_is(op, RESIZES))
         results = resized_in_place(c->given[0], results);
     return point_at(c, c->given[0], results, op->params[0].name);
 }

@@ -12,7 +12,7 @@ typedef struct batch_level {
     bl_fallback fallback;
     /* If set, a retained tuple that gains a mark (random.h) before each draw. */
     bl_value *marks;
-    bl_value axis; /* borrowed: see transforms/axis.h */
+    bl_value axis; /* borrowed: see vmap/axis.h */
 } batch_level;
 
 /* Opens a level, to be closed with level_close. Returns none or an error. */
@@ -25,9 +25,6 @@ batch_level *as_batch(level *any);
 /* A tree like `values`, with 0 for each tensor that is mapped at this level and none for all else.
  */
 bl_value batch_in_dims(batch_level *self, bl_value values);
-
-/* Whether any enclosing vmap maps a tensor. False for other values. */
-bool varies_by_example(bl_value tensor);
 
 /* Sets c->args and c->mapped from c->given. Returns none or an error. */
 bl_value batch_read_arguments(batch_call *c);

@@ -42,8 +42,8 @@ static bl_value compare_leaf(bl_value leaf, void *context) {
 static bool as_expected(batch_call *c, bl_value results) {
     result_walk walk = {c};
     tree_map(results, compare_leaf, &walk);
-    return !walk.misfit &&
-           (is_none(c->expected) || walk.index == item_count(items_of(c->expected)[1]));
+    return !walk.misfit && (is_none(c->expected) ||
+                            walk.index == item_count(UNPACK(probe_answer, c->expected).leaves));
 }
 
 static bl_value stand_in(bl_value leaf, void *unused) {
@@ -65,7 +65,8 @@ static bl_value check_results(batch_call *c, bl_value results) {
     if (as_expected(c, results))
         return BL_NONE;
     return fail("the batching rule gave %s for the batch, but one example gives %s",
-                describe(results), describe(tree_map(items_of(c->expected)[0], stand_in, NULL)));
+                describe(results),
+                describe(tree_map(UNPACK(probe_answer, c->expected).results, stand_in, NULL)));
 }
 
 static bool examples_are_contiguous(const shim_meta *meta) {
@@ -156,8 +157,7 @@ bl_value batch_by_rule(batch_call *c) {
             c->args[i] = c->given[i];
     /* Autocast does not reach inside one of libtorch's kernels, for which the rule stands. */
     shim_modes saved = shim_get_modes(), modes = saved;
-    bool casting =
-        shim_modes_stop_autocast(&modes) && !op_is_composite(c->op) && !strstr(c->op->name, "::");
+    bool casting = shim_modes_stop_autocast(&modes) && !op_is_composite(c->op) && c->op->builtin;
     if (casting)
         shim_set_modes(&modes);
     level_switch(c->rule->per_example ? own : own->parent);
@@ -173,9 +173,7 @@ bl_value batch_by_rule(batch_call *c) {
 /* Makes an empty result depend on the arguments, as one with examples would. Derivatives are zero
  * either way, but the host's backward needs a graph, and all ranks must run the same one. */
 static bl_value linked(const batch_call *c, bl_value result) {
-    const char *stem = c->op->stem;
-    if (!(is_floating(result) || is_complex(result)) || strcmp(stem, "detach") == 0 ||
-        strstr(stem, "_like") || strncmp(stem, "new_", strlen("new_")) == 0)
+    if (!(is_floating(result) || is_complex(result)) || op_is(c->op, DETACHES | IGNORES_VALUES))
         return result;
     bl_value zero = BL_NONE;
     for (tensor_walk walk = walk_tensors(c->op, c->args); next_tensor(&walk);) {
@@ -203,7 +201,8 @@ static bl_value no_examples(bl_value leaf, void *context) {
 
 bl_value batch_of_nothing(batch_call *c) {
     level *own = level_switch(c->level->base.parent);
-    bl_value results = tree_map(items_of(c->expected)[0], no_examples, &(result_walk){c});
+    bl_value results =
+        tree_map(UNPACK(probe_answer, c->expected).results, no_examples, &(result_walk){c});
     level_switch(own);
     return with_written_results(c->op, c->given, results);
 }

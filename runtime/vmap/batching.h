@@ -19,6 +19,7 @@
 #ifndef VMAP_BATCHING_H
 #define VMAP_BATCHING_H
 
+#include "dispatch/dispatch.h"
 #include "ops/registry.h"
 #include "value/tensor.h"
 
@@ -67,18 +68,7 @@ struct batch_call {
     bl_value args[OP_MAX_ARGS];
 };
 
-/* For a rule that serves several schemas: whether the op has this parameter, and whether it also
- * got something other than none for it. */
-bool takes(const batch_call *c, const char *name);
-bool is_given(const batch_call *c, const char *name);
-
-/* Arguments, by their names in the schema. From here on, a name that the op lacks makes the whole
- * call fail, whatever the rule goes on to return. */
-bl_value arg(const batch_call *c, const char *name);
-bool has_arg(const batch_call *c, const char *name);    /* it is not none */
-int64_t arg_int(const batch_call *c, const char *name); /* a bool too */
-double arg_float(const batch_call *c, const char *name);
-void set_arg(batch_call *c, const char *name, bl_value value);
+/* Arguments are read and set by name, with arg() and its kin (ops/call.h). */
 bool is_mapped(const batch_call *c, const char *name);
 bool item_is_mapped(const batch_call *c, const char *name, size_t index);
 
@@ -98,10 +88,6 @@ bl_value scalar_to_device(const batch_call *c, bl_value given, bl_value x);
  * or the error for writing to a tensor that all examples share. */
 bl_value writable(batch_call *c, const char *name);
 
-/* Runs c->op, or the overload `op_name` with the arguments whose names it shares, on c->args. */
-bl_value forward(const batch_call *c);
-bl_value forward_to(const batch_call *c, const char *op_name);
-
 /* One example's `index`th result, counting through lists. None for an undefined tensor. */
 bl_value expected_shape(const batch_call *c, size_t index);
 bl_value expected_dtype(const batch_call *c, size_t index);
@@ -113,9 +99,6 @@ bl_value fit(const batch_call *c, bl_value results);
 
 /* Says that the `index`th result has no batch dim, being the same for all examples. */
 void share_result(batch_call *c, size_t index);
-
-/* A rule's answer for a call that it does not cover: the dispatcher goes on to its next step. */
-#define DECLINE BL_CONSTANT_(40)
 
 bl_value expand_batch(const batch_call *c, bl_value x);   /* [...] -> [B, ...], no copy */
 bl_value with_batch(const batch_call *c, bl_value shape); /* (m, n) -> (B, m, n) */
@@ -131,6 +114,9 @@ batch_way batch_way_of(const op_record *op);
 
 /* The entry that serves an op: its own, or its base's if that takes the in-place form. */
 const batching_rule *batch_rule_of(const op_record *op);
+
+/* Runs the batching rule of `call`'s op on plain arguments, if that rule is a definition. */
+bl_value run_batching_definition(const op_call *call);
 
 /* Sees each call with a mapped argument on this thread, at the level that the call came to.
  * `around` calls `proceed`, which also says how the call ran, and returns the call's result. */

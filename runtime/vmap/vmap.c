@@ -1,15 +1,18 @@
 /* vmap: puts the mapped dims in front, runs the function at a new level, and places the results. */
-#include "autodiff/arguments.h"
+#include "dispatch/options.h"
 #include "dispatch/random.h"
 #include "value/tree.h"
 #include "vmap/axis.h"
 #include "vmap/batch_level.h"
+#include "vmap/chunks.h"
 
 #include <batchlift/ops.h>
 #include <inttypes.h>
 
-/* The function's state is a tuple of these. */
-enum { FUNCTION, IN_DIMS, OUT_DIMS, CHUNK_SIZE, RANDOMNESS, FALLBACK, AXIS };
+/* The function's state. */
+typedef struct mapping {
+    bl_value f, in_dims, out_dims, chunk_size, randomness, fallback, axis;
+} mapping;
 
 typedef struct batch_size {
     int64_t size; /* -1 until a mapped argument is seen */
@@ -84,53 +87,44 @@ static bl_value note_device(bl_value leaf, bl_value entry, const tree_path *path
     return BL_NONE;
 }
 
-static bl_value axis_of_call(const bl_value *state, bl_value args) {
-    if (is_none(state[AXIS]))
+static bl_value axis_of_call(const mapping *m, bl_value args) {
+    if (is_none(m->axis))
         return BL_NONE;
+    named_axis axis = UNPACK(named_axis, m->axis);
     bl_value device = BL_NONE;
-    TRY(tree_map_prefix(args, state[IN_DIMS], "in_dims", note_device, &device));
-    return BL_TUPLE(items_of(state[AXIS])[AXIS_NAME], items_of(state[AXIS])[AXIS_REFUSAL], device);
+    TRY(tree_map_prefix(args, m->in_dims, "in_dims", note_device, &device));
+    return PACK(named_axis, axis.name, axis.refusal, device);
 }
 
 /* `args` have their mapped dims in front. */
-static bl_value run_batch(const bl_value *state, bl_value args, int64_t size, bl_value *marks) {
-    bl_value axis = axis_of_call(state, args);
+static bl_value run_batch(const mapping *m, bl_value args, int64_t size, bl_value *marks) {
+    bl_value axis = axis_of_call(m, args);
     TRY(axis);
     batch_level *self;
-    TRY(batch_open(size, (bl_randomness)bl_as_int(state[RANDOMNESS]),
-                   (bl_fallback)bl_as_int(state[FALLBACK]), &self));
+    TRY(batch_open(size, (bl_randomness)bl_as_int(m->randomness),
+                   (bl_fallback)bl_as_int(m->fallback), &self));
     self->marks = marks;
     self->axis = axis;
-    bl_value examples = tree_map_prefix(args, state[IN_DIMS], "in_dims", wrap_argument, self);
-    bl_value result = admit(bl_apply(state[FUNCTION], examples));
+    bl_value examples = tree_map_prefix(args, m->in_dims, "in_dims", wrap_argument, self);
+    bl_value result = admit(bl_apply(m->f, examples));
     level_switch(self->base.parent);
-    result = tree_map_prefix(result, state[OUT_DIMS], "vmap: out_dims", place_result, self);
+    result = tree_map_prefix(result, m->out_dims, "vmap: out_dims", place_result, self);
     level_close(&self->base);
     return result;
 }
 
-typedef struct chunking {
-    const bl_value *state;
-    bl_value args;
-    int64_t size, chunk_size, start, length;
+typedef struct chunked_call {
+    const mapping *m;
     bl_value marks; /* where the random generators stood before the first chunk */
-} chunking;
+} chunked_call;
 
-static bl_value take_chunk(bl_value leaf, bl_value entry, const tree_path *path, void *context) {
-    (void)path;
-    const chunking *job = context;
-    return is_none(entry) || is_none(leaf) ? leaf : bl_narrow(leaf, 0, job->start, job->length);
-}
-
-static bl_value run_chunk(chunking *job) {
-    job->length =
-        job->size - job->start < job->chunk_size ? job->size - job->start : job->chunk_size;
-    bool same_draws = bl_as_int(job->state[RANDOMNESS]) == BL_RANDOMNESS_SAME;
-    for (size_t i = item_count(job->marks); i-- > 0;)
-        TRY(random_rewind(items_of(job->marks)[i]));
-    bl_value args = tree_map_prefix(job->args, job->state[IN_DIMS], "in_dims", take_chunk, job);
-    return run_batch(job->state, args, job->length,
-                     same_draws && job->start == 0 ? &job->marks : NULL);
+static bl_value run_chunk(const chunking *job, bl_value args) {
+    chunked_call *call = job->context;
+    bool same_draws = bl_as_int(call->m->randomness) == BL_RANDOMNESS_SAME;
+    for (size_t i = item_count(call->marks); i-- > 0;)
+        TRY(random_rewind(items_of(call->marks)[i]));
+    return run_batch(call->m, args, job->length,
+                     same_draws && job->start == 0 ? &call->marks : NULL);
 }
 
 static bl_value out_dim_of(bl_value leaf, bl_value entry, const tree_path *path, void *unused) {
@@ -160,61 +154,55 @@ static bl_value gather(const chunking *job, bl_value gathered, bl_value part, in
     return gathered;
 }
 
-/* `so_far` is none at first, then (the result's structure, its out_dims, what is gathered). */
-static bl_value add_chunk(chunking *job, bl_value so_far) {
-    bl_value result = run_chunk(job);
+typedef struct gathering {
+    bl_value like; /* the result's structure */
+    bl_value out_dims,
+        leaves; /* flat: what has been gathered of each result, and along which dim */
+} gathering;
+
+static bl_value add_chunk(const chunking *job, bl_value args, bl_value so_far) {
+    bl_value result = run_chunk(job, args);
     TRY(result);
     if (is_none(so_far)) {
-        bl_value out_dims = tree_map_prefix(result, job->state[OUT_DIMS], "", out_dim_of, NULL);
-        TRY(so_far = BL_TUPLE(out_dims, bl_tree_leaves(out_dims), bl_tree_leaves(result)));
+        const chunked_call *call = job->context;
+        bl_value like = tree_map_prefix(result, call->m->out_dims, "", out_dim_of, NULL);
+        TRY(so_far = PACK(gathering, like, bl_tree_leaves(like), bl_tree_leaves(result)));
     }
-    bl_value parts = tree_leaves_like(items_of(so_far)[0], result, "vmap: a chunk's result");
+    gathering before = UNPACK(gathering, so_far);
+    bl_value parts = tree_leaves_like(before.like, result, "vmap: a chunk's result");
     TRY(parts);
-    const bl_value *out_dims = items_of(items_of(so_far)[1]),
-                   *before = items_of(items_of(so_far)[2]);
     bl_value *after = scratch(item_count(parts), sizeof *after);
     if (!after)
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < item_count(parts); i++) {
-        after[i] = before[i];
-        if (is_none(out_dims[i]))
+        bl_value dim = items_of(before.out_dims)[i];
+        after[i] = items_of(before.leaves)[i];
+        if (is_none(dim))
             continue;
-        TRY(after[i] = gather(job, before[i], items_of(parts)[i], bl_as_int(out_dims[i])));
-        if (is_tuple(after[i]) && job->start + job->length == job->size)
-            after[i] = bl_cat(after[i], out_dims[i]);
+        TRY(after[i] = gather(job, after[i], items_of(parts)[i], bl_as_int(dim)));
+        if (is_tuple(after[i]) && job->is_last)
+            after[i] = bl_cat(after[i], dim);
     }
-    return BL_TUPLE(items_of(so_far)[0], items_of(so_far)[1], with_items(parts, after));
+    bl_value leaves = with_items(parts, after);
+    return job->is_last ? tree_unflatten(before.like, leaves)
+                        : PACK(gathering, before.like, before.out_dims, leaves);
 }
 
-static bl_value run_chunks(chunking *job) {
-    bl_value so_far = BL_NONE;
-    for (; job->start < job->size && !bl_failed(so_far); job->start += job->length) {
-        bl_scope outer = bl_enter(), scope = bl_enter();
-        bl_value next = value_retain(bl_leave(scope, add_chunk(job, so_far)));
-        bl_leave(outer, BL_NONE);
-        value_release(so_far);
-        so_far = next;
-    }
-    bl_value result =
-        bl_failed(so_far) ? value_hold(so_far) : tree_unflatten(bl_at(so_far, 0), bl_at(so_far, 2));
-    value_release(so_far);
-    return result;
-}
-
-static bl_value run_vmap(bl_value packed, bl_value args) {
-    const bl_value *state = items_of(packed);
-    batch_size batch = {-1, args, state[IN_DIMS]};
-    TRY(args = tree_map_prefix(args, state[IN_DIMS], "vmap: in_dims", batch_to_front, &batch));
+static bl_value run_vmap(bl_value state, bl_value args) {
+    const mapping *m = &UNPACK(mapping, state);
+    batch_size batch = {-1, args, m->in_dims};
+    TRY(args = tree_map_prefix(args, m->in_dims, "vmap: in_dims", batch_to_front, &batch));
     if (batch.size < 0)
         return fail("vmap: no argument is mapped, so the batch has no size; the arguments are %s "
                     "and in_dims is %s",
-                    describe(args), describe(state[IN_DIMS]));
-    int64_t chunk_size = bl_as_int(state[CHUNK_SIZE]);
+                    describe(args), describe(m->in_dims));
+    int64_t chunk_size = bl_as_int(m->chunk_size);
     if (chunk_size == 0 || chunk_size >= batch.size)
-        return run_batch(state, args, batch.size, NULL);
-    chunking job = {state, args, batch.size, chunk_size, .marks = value_retain(BL_EMPTY)};
-    bl_value result = run_chunks(&job);
-    value_release(job.marks);
+        return run_batch(m, args, batch.size, NULL);
+    chunked_call call = {m, value_retain(BL_EMPTY)};
+    bl_value result = run_chunks(
+        (chunking){args, m->in_dims, batch.size, chunk_size, .step = add_chunk, .context = &call});
+    value_release(call.marks);
     return result;
 }
 
@@ -222,18 +210,19 @@ static bl_value checked_dims(bl_value given, const char *name) {
     return is_default(given) ? bl_int(0) : tree_map(given, check_dim_entry, (void *)name);
 }
 
-static bl_value named_axis(const bl_vmap_options *options) {
+static bl_value axis_of_options(const bl_vmap_options *options) {
+    static const char chunked[] =
+        "is run in chunks, which cannot see one another. Leave out its vmap's chunk_size";
     if (!options->axis_name)
         return BL_NONE;
-    return BL_TUPLE(options->axis_name, options->chunk_size
-                                            ? bl_string("is run in chunks, which cannot see one "
-                                                        "another. Leave out its vmap's chunk_size")
-                                            : BL_NONE);
+    return PACK(named_axis, bl_string(options->axis_name),
+                options->chunk_size ? bl_string(chunked) : BL_NONE);
 }
 
 bl_value vmap_along(bl_value axis, bl_value f, bl_value in_dims, bl_randomness randomness) {
-    return function_with_state(
-        run_vmap, BL_TUPLE(f, in_dims, 0, 0, (int)randomness, (int)BL_FALLBACK_INHERIT, axis));
+    return function_with_state(run_vmap, PACK(mapping, f, in_dims, .out_dims = bl_int(0),
+                                              .chunk_size = bl_int(0), bl_int(randomness),
+                                              bl_int(BL_FALLBACK_INHERIT), axis));
 }
 
 bl_value bl_vmap_with(bl_value f, const bl_vmap_options *given) {
@@ -242,10 +231,11 @@ bl_value bl_vmap_with(bl_value f, const bl_vmap_options *given) {
     TRY(check_batching_options("vmap", options.chunk_size, options.randomness));
     if (options.fallback > BL_FALLBACK_ERROR)
         return fail("vmap: %d is not a bl_fallback", (int)options.fallback);
-    return function_with_state(run_vmap, BL_TUPLE(f, checked_dims(options.in_dims, "in_dims"),
-                                                  checked_dims(options.out_dims, "out_dims"),
-                                                  options.chunk_size, (int)options.randomness,
-                                                  (int)options.fallback, named_axis(&options)));
+    return function_with_state(run_vmap,
+                               PACK(mapping, f, checked_dims(options.in_dims, "in_dims"),
+                                    checked_dims(options.out_dims, "out_dims"),
+                                    bl_int(options.chunk_size), bl_int(options.randomness),
+                                    bl_int(options.fallback), axis_of_options(&options)));
 }
 
 static bl_value stack_leaves(bl_value leaves, void *unused) {

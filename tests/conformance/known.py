@@ -1,10 +1,10 @@
-"""The errors that Batchlift is known to give, as docs/conformance.md lists them."""
+"""The errors that Batchlift is known to give, as docs/internals/conformance.md lists them."""
 
 import fnmatch
 import pathlib
 import re
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs/conformance.md"
+PAGE = pathlib.Path(__file__).parents[2] / "docs/internals/conformance.md"
 
 
 def known_errors():

@@ -5,6 +5,7 @@
 #include "coverage/trackers/samples.h"
 #include "vmap/batching.h"
 
+#include <fnmatch.h>
 #include <signal.h>
 
 static const tracker_settings first_order = {.jobs.workers = 1};
@@ -121,7 +122,8 @@ TEST(each_entry_names_an_op_and_no_op_has_two) {
     assert_ok(runtime_start());
     for (const rule_family *family = registry_families(); family; family = family->next) {
         /* A libtorch has all of these ops or none. */
-        if (strstr(family->file, "/named.c") && !op_named("rename"))
+        if ((strstr(family->file, "/named.c") && !op_named("rename")) ||
+            family->table >= RULE_TABLES)
             continue;
         for (size_t i = 0; i < family->count; i++) {
             const char *name = op_name_at(family, i);
@@ -133,6 +135,27 @@ TEST(each_entry_names_an_op_and_no_op_has_two) {
         }
     }
     ck_assert(!is_op_somewhere("sofmax"));
+}
+
+static bool matches_an_op(const char *pattern) {
+    const char *ending = strrchr(pattern, '.');
+    if (!ending || strcmp(ending, ".*") != 0)
+        return is_op_somewhere(pattern);
+    const char *stem = bl_as_string(format_string("%.*s", (int)(ending - pattern), pattern));
+    for (size_t i = 0; i < catalog_size(); i++)
+        if (fnmatch(stem, catalog_at(i)->stem, 0) == 0)
+            return true;
+    return is_op_somewhere(stem);
+}
+
+TEST(each_fact_is_about_an_op) {
+    assert_ok(runtime_start());
+    for (const rule_family *family = registry_families(); family; family = family->next)
+        for (size_t i = 0; family->table == OP_FACTS && i < family->count; i++)
+            ck_assert_msg(matches_an_op(op_name_at(family, i)),
+                          "%s has a fact about %s, which is no op", family->file,
+                          op_name_at(family, i));
+    ck_assert(!matches_an_op("sofmax.*"));
 }
 
 TEST(each_sample_names_an_op) {

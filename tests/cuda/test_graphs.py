@@ -81,9 +81,10 @@ def test_draws_are_the_eager_calls():
     assert compiled.plan(x).startswith(CAPTURED)
 
 
+ON_THE_HOST = torch.tensor([1.0, 2.0, 3.0])
 NOT_CAPTURED = {
     "waits in a kernel": lambda x: torch.linalg.inv(x @ x.T + torch.eye(3, device="cuda")) * x,
-    "copies from the host": lambda x: x * torch.tensor([1.0, 2.0, 3.0]).cuda(),
+    "copies from the host": lambda x: x * ON_THE_HOST.cuda(),
     "goes through the host": lambda x: x.cpu().sin().cuda() * x,
     "has a guard": lambda x: x * 2 if x.abs().sum() > 0 else x,
     "returns a view of its argument": lambda x: (x[0], x.exp()),

@@ -125,8 +125,15 @@ def test_lookups_are_replayed_without_waiting(clipped):
     assert_close(found[0] if clipped else found.sum(0), eager(*args).sum(0))
 
 
-def test_masked_scatter_is_replayed_without_waiting():
-    eager = vmap(grad(lambda source, x: x.masked_scatter(x > 0, source).square().sum()))
+CHECKED = {
+    "masked_scatter": lambda source, x: x.masked_scatter(x > 0, source),
+    "embedding_bag": lambda table, x: F.embedding_bag((x > 0).long().view(2, 3), table.view(2, 3)),
+}
+
+
+@pytest.mark.parametrize("name", CHECKED)
+def test_ops_with_checks_of_ours_are_replayed_without_waiting(name):
+    eager = vmap(grad(lambda *args: CHECKED[name](*args).square().sum()))
     compiled = batchlift.compile(eager)
     for _ in range(3):
         compiled(torch.randn(4, 6).cuda(), torch.randn(4, 6).cuda())

@@ -13,7 +13,7 @@ import sys
 import pytest
 from folders import BUILD, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SUFFIXES = {"c": ".c", "cpp": ".cpp", "python": ".py", "fortran": ".f90"}
 
 
@@ -74,7 +74,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
 
 
 def test_the_reference_names_every_public_function():

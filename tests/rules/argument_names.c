@@ -5,6 +5,7 @@
 #include "rules/derivatives/kinds.h"
 
 #include "onnx/rule.h"
+#include "vmap/batching.h"
 
 #define COMPLAINT "the argument `slef`, which tanh does not have"
 
@@ -17,7 +18,7 @@ static bl_value asking(batch_call *c) {
         arg(c, "slef");
         break;
     case 1:
-        has_arg(c, "slef");
+        (void)has_arg(c, "slef");
         break;
     case 2:
         arg_int(c, "slef");
@@ -113,6 +114,6 @@ TEST_ROUNDS(in_a_translation, 2) {
 TEST(of_a_recorded_node) {
     assert_ok(runtime_start());
     graph_node node = {.op = op_named("tanh")};
-    ck_assert(node_takes(&node, "self") && !node_takes(&node, "slef"));
-    assert_fails(node_argument(&node, "slef"), COMPLAINT);
+    ck_assert(takes(&node, "self") && !takes(&node, "slef"));
+    assert_fails(arg(&node, "slef"), COMPLAINT);
 }

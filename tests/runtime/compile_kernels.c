@@ -66,7 +66,11 @@ static bl_value argument_for(const op_record *op, int index) {
 }
 
 TEST(each_formula_matches_its_op_on_special_numbers) {
-    for (const lowering_entry *entry = pointwise_lowerings; entry->op; entry++) {
+    const rule_family *family = registry_families();
+    while (!strstr(family->file, "lowering/pointwise.c"))
+        family = family->next;
+    const lowering_entry *entries = family->entries;
+    for (const lowering_entry *entry = entries; entry < entries + family->count; entry++) {
         const op_record *op = op_named(entry->op);
         ck_assert_msg(op, "%s", entry->op);
         bl_value args[OP_MAX_ARGS];

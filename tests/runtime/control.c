@@ -440,3 +440,18 @@ TEST(bad_arguments_are_named) {
     assert_fails(bl_scan(f, x, BL_TUPLE(x, f32("[1]"))), "the length is 2");
     assert_fails(bl_scan(f, x, BL_NONE, .length = bl_int(INT64_MAX)), "at most");
 }
+
+static bl_value update_statistics(bl_value args, void *mean) {
+    return bl_at(bl_batch_norm_update_stats(bl_at(args, 0), *(bl_value *)mean, bl_ones(2), 0.5), 0);
+}
+
+FUNCTION(updates_in_a_branch) {
+    bl_value mean = bl_at(args, 2), branch = bl_fn(update_statistics, &mean);
+    return bl_cond(bl_at(args, 0), branch, branch, BL_TUPLE(bl_at(args, 1)));
+}
+
+TEST(a_write_that_the_schema_hides_is_refused_in_a_branch) {
+    bl_value taken = bl_gt(f32("[1, -1]"), 0);
+    assert_fails(BL_CALL(bl_vmap(FN(updates_in_a_branch)), taken, RANDOM(2, 4, 2), RANDOM(2, 2)),
+                 "cannot write into `running_mean`");
+}

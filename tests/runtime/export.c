@@ -22,14 +22,14 @@ TEST(the_wire_format_nests_and_takes_negative_numbers) {
     static const unsigned char expected[] = {0x08, 0x96, 0x01, 0x1a, 0x10, 0x12, 0x01,
                                              'a',  0x08, 0xff, 0xff, 0xff, 0xff, 0xff,
                                              0xff, 0xff, 0xff, 0xff, 0x01};
-    protobuf out = {0};
+    text out = {0};
     protobuf_int(&out, 1, 150);
     protobuf_text(&out, 2, "a");
     protobuf_int(&out, 1, -1);
     protobuf_enclose(&out, 3, 3, 2);
     ck_assert_uint_eq(out.length, sizeof expected);
-    ck_assert_mem_eq(out.bytes, expected, sizeof expected);
-    memory_free(out.bytes);
+    ck_assert_mem_eq(out.chars, expected, sizeof expected);
+    memory_free(out.chars);
 }
 
 TEST(bad_requests_are_errors_and_leave_no_file) {

@@ -319,13 +319,13 @@ static bool product(int round) {
 /* Pooling ------------------------------------------------------------------------------------ */
 
 enum {
-    PLANES = POOL_LOOPS,
+    PLANES = POOLING_LOOPS,
     POOLED = 1 << OUT_ROW | 1 << OUT_COLUMN | 1 << PLANES,
     PIXELS = 1 << IN_ROW | 1 << IN_COLUMN | 1 << PLANES
 };
 
 static trial new_pooling(step_kind kind) {
-    trial t = {{kind, .rank = PLANES + 1, .fixed_rank = POOL_LOOPS}};
+    trial t = {{kind, .rank = PLANES + 1, .fixed_rank = POOLING_LOOPS}};
     step *s = &t.step;
     for (int axis = 0; axis < 2; axis++) {
         int64_t size = pick(2, 3), stride = pick(1, 3), padding = pick(0, 1), dilation = pick(1, 2);

@@ -1,8 +1,8 @@
 /* Runs the suites that the test files registered. CK_RUN_SUITE=rules/loss picks one. */
 #include "tests/support/support.h"
 
+#include "dispatch/dispatch.h"
 #include "dispatch/probe.h"
-#include "ops/catalog.h"
 
 #include <stdlib.h>
 

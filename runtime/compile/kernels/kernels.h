@@ -63,7 +63,7 @@ typedef struct operand {
 } operand;
 
 /* A pooling step's first loops, which stay as they are. */
-enum { OUT_ROW, OUT_COLUMN, IN_ROW, IN_COLUMN, POOL_LOOPS };
+enum { OUT_ROW, OUT_COLUMN, IN_ROW, IN_COLUMN, POOLING_LOOPS };
 
 /* A scheduled product has its loops in this order. */
 enum { BATCH_LOOPS, ROW_LOOPS, COLUMN_LOOPS, SUM_LOOPS, LOOP_CLASSES };

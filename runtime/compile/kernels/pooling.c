@@ -9,7 +9,7 @@ INLINE int64_t find_planes(const step *s, int64_t item, int64_t *offsets) {
     int64_t groups = (s->sizes[last] + LANES - 1) / LANES, first = item % groups * LANES;
     for (int i = 0; i < s->operand_count; i++)
         offsets[i] = first * s->operands[i].strides[last];
-    locate(s, POOL_LOOPS, last, item / groups, offsets);
+    locate(s, POOLING_LOOPS, last, item / groups, offsets);
     return least(s->sizes[last] - first, LANES);
 }
 
