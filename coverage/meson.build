@@ -40,6 +40,13 @@ coverage_sources = files(
     'trackers/trackers.c',
 )
 
+# iconv is part of the C library, unless GNU libiconv's header stands in front of it, as in conda.
+iconv_use = '#include <iconv.h>\nint main(void) { return !iconv_open("", ""); }'
+iconv_dep = []
+if not cc.links(iconv_use, dependencies: libzip_dep, name: 'iconv in the C library')
+    iconv_dep = cc.find_library('iconv', dirs: libzip_dep.get_variable('libdir', default_value: jansson_lib))
+endif
+
 coverage_lib = static_library(
     'trackers',
     coverage_sources,
@@ -50,14 +57,14 @@ coverage_lib = static_library(
         f'-DLIBTORCH_VERSION="@torch_version@"',
     ],
     include_directories: [public_include, inner_include, include_directories('..')],
-    dependencies: [jansson_dep, libzip_dep],
+    dependencies: [jansson_dep, libzip_dep, iconv_dep],
 )
 
 # The tool without its main function, for the tests.
 coverage_dep = declare_dependency(
     link_whole: coverage_lib,  # so that a name which the runtime has too is an error
     include_directories: include_directories('..'),
-    dependencies: [batchlift_internal_dep, libzip_dep],
+    dependencies: [batchlift_internal_dep, libzip_dep, iconv_dep],
 )
 
 coverage_tool = executable(

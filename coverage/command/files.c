@@ -2,6 +2,7 @@
 
 #include "io/file.h"
 
+#include <iconv.h>
 #include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
@@ -59,6 +60,27 @@ bl_value file_read(const char *path, char **bytes, size_t *size) {
     bl_value result = read_stream(file, path, bytes, size);
     fclose(file);
     return result;
+}
+
+bl_value text_from_bytes(const char *bytes, size_t size, char **text) {
+    size_t room = 2 * size;
+    char *in = (char *)bytes, *out = *text = scratch(room + 1, 1);
+    if (!out)
+        return OUT_OF_MEMORY;
+    /* UTF-16 opens with a byte order mark or with an ASCII character, which has one zero byte. */
+    bool little = size >= 2 && (memcmp(in, "\xFF\xFE", 2) == 0 || (in[0] && !in[1]));
+    bool big = size >= 2 && (memcmp(in, "\xFE\xFF", 2) == 0 || (!in[0] && in[1]));
+    if (little || big) {
+        iconv_t converter = iconv_open("UTF-8//IGNORE", little ? "UTF-16LE" : "UTF-16BE");
+        if ((intptr_t)converter == -1)
+            return fail("this system's iconv cannot read UTF-16; save the file as UTF-8");
+        iconv(converter, &in, &size, &out, &room); /* leaves out what is no character */
+        iconv_close(converter);
+        size = (size_t)(out - *text);
+    } else {
+        memcpy(out, in, size);
+    }
+    return strlen(*text) < size ? fail("it is not text; save it as a text or CSV file") : BL_NONE;
 }
 
 bl_value file_read_json(const char *path, json_t **json) {

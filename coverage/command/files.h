@@ -19,6 +19,10 @@ const char *data_path(const char *name);
  * follows its `size` bytes. */
 bl_value file_read(const char *path, char **bytes, size_t *size);
 
+/* Sets `*text` to a file's content as a string, until the scope closes. UTF-16 becomes UTF-8, and
+ * 8-bit text stays as it is. */
+bl_value text_from_bytes(const char *bytes, size_t size, char **text);
+
 /* Sets `*json` to a new reference. */
 bl_value file_read_json(const char *path, json_t **json);
 

@@ -8,31 +8,8 @@
 
 enum { MAX_LINES_TO_HEADER = 6 };
 
-static char *put_utf8(char *out, unsigned code) {
-    if (code >= 0x800)
-        *out++ = (char)(0xE0 | code >> 12);
-    if (code >= 0x80)
-        *out++ = (char)(code >= 0x800 ? 0x80 | (code >> 6 & 0x3F) : 0xC0 | code >> 6);
-    *out++ = (char)(code >= 0x80 ? 0x80 | (code & 0x3F) : code);
-    return out;
-}
-
-/* A copy in UTF-8, or NULL. Windows tools write UTF-16, where a name has a zero in each pair. */
-static char *decoded(const unsigned char *in, size_t *size) {
-    char *text = scratch(2 * *size + 1, 1), *out = text;
-    bool little = *size >= 2 && ((in[0] == 0xFF && in[1] == 0xFE) || (in[0] && !in[1]));
-    bool big = *size >= 2 && ((in[0] == 0xFE && in[1] == 0xFF) || (!in[0] && in[1]));
-    if (!text || !(little || big))
-        return text ? memcpy(text, in, *size) : NULL;
-    for (size_t i = 0; i + 1 < *size; i += 2) {
-        unsigned code = (unsigned)in[i + little] << 8 | in[i + big];
-        out = put_utf8(out, code >= 0xD800 && code < 0xE000 ? '?' : code);
-    }
-    *size = (size_t)(out - text);
-    return text;
-}
-
-/* Byte order marks, odd spaces, curly quotes, bullets, the end of a DOS file, and bold type. */
+/* What pasting brings along: byte order marks, odd spaces, curly quotes, bullets, the end of a DOS
+ * file, bold type, and a terminal's colour codes, such as "\033[1;31m". */
 static void blank_decorations(char *text) {
     static const char *const marks[] = {"\uFEFF", "\u00A0", "\u200B", "\u202F", "\u3000", "\u2018",
                                         "\u2019", "\u201C", "\u201D", "\u2022", "\x1A",   "**"};
@@ -40,10 +17,6 @@ static void blank_decorations(char *text) {
         for (char *at = strstr(text, marks[i]); at; at = strstr(at, marks[i]))
             memset(at, ' ', strlen(marks[i]));
     }
-}
-
-/* A terminal's colour codes, such as "\033[1;31m". */
-static void blank_colours(char *text) {
     for (char *at = strstr(text, "\033["); at; at = strstr(at, "\033[")) {
         size_t length = 2 + strspn(at + 2, "0123456789;");
         memset(at, ' ', length + (at[length] == 'm'));
@@ -148,13 +121,9 @@ static char *cell_in(char *line, name_column column) {
 }
 
 bl_value parse_op_list(const char *bytes, size_t size, json_t *names) {
-    char *text = decoded((const unsigned char *)bytes, &size), *rest = NULL;
-    if (!text)
-        return OUT_OF_MEMORY;
-    if (strlen(text) < size)
-        return fail("it is not text; save the names as a text or CSV file");
+    char *text = NULL, *rest = NULL;
+    TRY(text_from_bytes(bytes, size, &text));
     blank_decorations(text);
-    blank_colours(text);
     name_column column = {0};
     size_t number = 0;
     for (char *line = strtok_r(text, "\r\n", &rest); line; line = strtok_r(NULL, "\r\n", &rest)) {

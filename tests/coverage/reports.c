@@ -201,6 +201,10 @@ TEST(op_lists_are_read_however_they_are_typed) {
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         assert_close(lists[i], bl_string("add.Tensor linalg_det/"));
     assert_close(SELECTED("\xFF\xFEm\0v\0\r\0\n\0"), bl_string("mv mv.out/"));
+    assert_close(SELECTED("\xFE\xFF\0m\0v\0#\xD8\x3D\xDE\x00"), bl_string("mv mv.out/"));
+    assert_close(SELECTED("\0#\xDE\x00\0\n\0m\0v\0"), bl_string("mv mv.out/")); /* damaged */
+    assert_close(SELECTED("m\0v\0"), bl_string("mv mv.out/"));
+    assert_close(SELECTED("# d\xE9j\xE0 vu\nmv"), bl_string("mv mv.out/"));
     assert_close(SELECTED("softmx"), bl_string("/the nearest name is softmax"));
     json_t *names = json_array();
     assert_ok(parse_op_list(HOSTILE, strlen(HOSTILE), names));
