@@ -1,21 +1,21 @@
-"""The errors that Batchlift is known to give, as docs/conformance.md lists them."""
+"""The errors that Batchlift is known to give, as known_errors.json lists them.
+
+An error is known if its entry matches one of a row's "entries", which are shell patterns, and its
+text contains that row's "message".
+"""
 
 import fnmatch
+import json
 import pathlib
-import re
-
-PAGE = pathlib.Path(__file__).parents[2] / "docs/conformance.md"
 
 
 def known_errors():
-    """(patterns of entries, words of the message) for each row of the page's last table."""
-    section = PAGE.read_text().partition("## Remaining errors")[2]
-    rows = [line.split("|") for line in section.splitlines() if line.startswith("| `")]
-    return [(re.findall("`(.*?)`", row[1]), row[2].strip().strip('"')) for row in rows]
+    return json.loads(pathlib.Path(__file__).with_name("known_errors.json").read_text())
 
 
 def is_known(known, entry, message):
     return any(
-        words in message and any(fnmatch.fnmatchcase(entry, pattern) for pattern in patterns)
-        for patterns, words in known
+        row["message"] in message
+        and any(fnmatch.fnmatchcase(entry, pattern) for pattern in row["entries"])
+        for row in known
     )

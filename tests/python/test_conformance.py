@@ -18,6 +18,7 @@ sys.path.append(str(FOLDER))
 from case import Case  # noqa: E402
 from checks import Batchlift  # noqa: E402
 from isolation import run_entries  # noqa: E402
+from known import is_known, known_errors  # noqa: E402
 from sweep import earlier_records  # noqa: E402
 
 
@@ -28,6 +29,14 @@ def test_the_slice_is_right_and_vectorised():
     checks, share = re.search(r"(\d+) checks.*\n *vectorised +\d+ +([\d.]+)%", done.stdout).groups()
     assert int(checks) > 5000
     assert float(share) >= 97
+
+
+def test_an_error_is_known_only_for_its_entries_and_message():
+    known = known_errors()
+    assert all(row["entries"] and row["message"] and row["reason"] for row in known)
+    assert is_known(known, "nn.BatchNorm2d", "item: this value cannot be read on the host")
+    assert not is_known(known, "nn.BatchNorm2d", "reach outside the example")
+    assert not is_known(known, "nn.Linear", "item: this value cannot be read on the host")
 
 
 @torch.library.custom_op("batchlift_tests::reversed", mutates_args=())
