@@ -6,7 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum { MAX_LINES_TO_HEADER = 6 };
+enum { MAX_ROWS_TO_HEADER = 6 };
 
 /* What pasting brings along: byte order marks, odd spaces, curly quotes, bullets, the end of a DOS
  * file, bold type, and a terminal's colour codes, such as "\033[1;31m". */
@@ -23,13 +23,12 @@ static void blank_decorations(char *text) {
     }
 }
 
-/* Cuts off a comment, and the arguments of a call or a schema such as "add.Tensor(Tensor self)". */
+/* Comments, and the arguments of a call or a schema such as "add.Tensor(Tensor self)". */
 static void blank_remarks(char *text) {
     static const char *const starts[] = {"#", "//", "->"};
     for (size_t i = 0; i < COUNT_OF(starts); i++) {
-        char *cut = strstr(text, starts[i]);
-        if (cut)
-            *cut = '\0';
+        for (char *at = strstr(text, starts[i]); at; at = strstr(at, starts[i]))
+            memset(at, ' ', strcspn(at, "\r\n"));
     }
     int depth = 0;
     for (char *at = text; *at; at++) {
@@ -64,7 +63,7 @@ static bool is_filler(const char *word) {
 }
 
 static bl_value add_names(char *text, json_t *names) {
-    static const char separators[] = " \t\f\v,;|\"'`[](){}";
+    static const char separators[] = " \t\r\n\f\v,;|\"'`[](){}";
     /* Words picked out of a formula or of markup would mean nothing: it is reported as it is. */
     text = trimmed(text, " \t");
     if (*text && strchr("=+-@<", *text) && text[1] != ' ' && text[strspn(text, "=+-:| ")])
@@ -79,67 +78,102 @@ static bl_value add_names(char *text, json_t *names) {
     return BL_NONE;
 }
 
-/* Cuts the first cell off `*line`, which is NULL after the last. */
-static char *next_cell(char **line, char delimiter) {
-    char *cell = *line, *at = cell;
-    for (bool quoted = false; *at && (quoted || *at != delimiter); at++)
-        quoted ^= *at == '"';
-    *line = *at ? at + 1 : NULL;
-    *at = '\0';
-    return trimmed(cell, " \"'");
-}
-
-/* Where a table has its names; `delimiter` is 0 for a file that is no table. */
+/* Where the names are. A plain list is a table with one column, no delimiter and no header. */
 typedef struct name_column {
+    bool titled;
     char delimiter;
     size_t position;
 } name_column;
 
-/* A header with a single cell counts only as the first line. */
-static name_column column_in_header(const char *line, bool first) {
+typedef struct cell {
+    char *start, *end;
+} cell;
+
+/* As in CSV, a cell that is wholly in quotes may hold delimiters and line breaks. Any other quote,
+ * such as an inch or a ditto mark, is an ordinary character. */
+static cell cell_at(char *start, char delimiter) {
+    const char ends[] = {'\r', '\n', delimiter, '\0'};
+    char *at = start + (delimiter == '|' ? 0 : strspn(start, " "));
+    while (*at == '"' && (at = strchr(at + 1, '"'))) {
+        at += 1 + strspn(at + 1, " ");
+        if (strchr(ends, *at))
+            return (cell){start, at};
+    }
+    return (cell){start, start + strcspn(start, ends)};
+}
+
+static bool ends_row(cell c) {
+    return strchr("\r\n", *c.end) != NULL;
+}
+
+static bool is_title(cell c) {
     static const char *const titles[] = {"op",       "ops",       "op name", "op_name",
                                          "operator", "operators", "name"};
-    const char *mark = strpbrk(line, ",;\t|");
-    name_column found = {mark ? *mark : '\n'};
-    char *rest = mark || first ? scratch(strlen(line) + 1, 1) : NULL;
-    if (rest)
-        memcpy(rest, line, strlen(line) + 1);
-    for (; rest; found.position++) {
-        const char *cell = next_cell(&rest, found.delimiter);
-        for (size_t i = 0; i < COUNT_OF(titles); i++) {
-            if (strcasecmp(cell, titles[i]) == 0)
-                return found;
-        }
+    const char *text = c.start + strspn(c.start, " \"'");
+    for (size_t i = 0; i < COUNT_OF(titles); i++) {
+        size_t length = strlen(titles[i]);
+        if (strncasecmp(text, titles[i], length) == 0 &&
+            text + length + strspn(text + length, " \"'") == c.end)
+            return true;
+    }
+    return false;
+}
+
+/* A header with a single cell counts only as the first row. */
+static name_column column_in_header(char *row, bool first) {
+    if (is_title(cell_at(row, '\0')))
+        return (name_column){.titled = first};
+    for (const char *delimiter = ",;\t|"; *delimiter; delimiter++) {
+        name_column column = {true, *delimiter};
+        cell c = cell_at(row, *delimiter);
+        for (; !is_title(c) && !ends_row(c); column.position++)
+            c = cell_at(c.end + 1, *delimiter);
+        if (is_title(c))
+            return column;
     }
     return (name_column){0};
 }
 
-static char *cell_in(char *line, name_column column) {
-    for (size_t i = 0; line && i < column.position; i++)
-        next_cell(&line, column.delimiter);
-    return line ? next_cell(&line, column.delimiter) : NULL;
+/* Cuts the first row off `*text`, and returns its cell in the column, which may be empty. */
+static char *take_row(char **text, name_column column) {
+    cell c = cell_at(*text, column.delimiter), wanted = c;
+    size_t position = 0;
+    while (!ends_row(c)) {
+        c = cell_at(c.end + 1, column.delimiter);
+        if (++position == column.position)
+            wanted = c;
+    }
+    if (position < column.position)
+        wanted.start = wanted.end;
+    *text = c.end + (*c.end != '\0');
+    *wanted.end = '\0';
+    return column.titled ? trimmed(wanted.start, " \"'") : wanted.start;
+}
+
+/* A blank line, a code fence or a comment, but no row that opens with "#N/A" or "#DIV/0!". */
+static bool is_skipped(const char *line) {
+    line += strspn(line, " \t");
+    if (*line != '#')
+        return strchr("\r\n", *line) || strncmp(line, "```", 3) == 0;
+    char after = line[strspn(line, "#ABCDEFGHIJKLMNOPQRSTUVWXYZ/0")];
+    return after != '!' && after != '?' && strncmp(line, "#N/A", 4) != 0;
 }
 
 bl_value parse_op_list(const char *bytes, size_t size, json_t *names) {
-    char *text = NULL, *rest = NULL;
+    char *text = NULL;
     TRY(text_from_bytes(bytes, size, &text));
     blank_decorations(text);
     name_column column = {0};
-    size_t number = 0;
-    for (char *line = strtok_r(text, "\r\n", &rest); line; line = strtok_r(NULL, "\r\n", &rest)) {
-        const char *start = line + strspn(line, " \t");
-        if (*start == '\0' || *start == '#' || strncmp(start, "```", 3) == 0)
-            continue;
-        if (!column.delimiter && number++ < MAX_LINES_TO_HEADER) {
-            column = column_in_header(line, number == 1);
-            if (column.delimiter) {
-                json_array_clear(names); /* they were the table's title */
-                continue;
-            }
+    for (size_t number = 0; *(text += strspn(text, "\r\n"));) {
+        if (is_skipped(text)) {
+            text += strcspn(text, "\r\n");
+        } else if (!column.titled && number++ < MAX_ROWS_TO_HEADER &&
+                   (column = column_in_header(text, number == 1)).titled) {
+            take_row(&text, column);
+            json_array_clear(names); /* they were the table's title */
+        } else {
+            TRY(add_names(take_row(&text, column), names));
         }
-        char *cell = column.delimiter ? cell_in(line, column) : line;
-        if (cell)
-            TRY(add_names(cell, names));
     }
     return json_array_size(names) ? BL_NONE : fail("it has no op names");
 }

@@ -197,6 +197,13 @@ TEST(op_lists_are_read_however_they_are_typed) {
             "My values\n\ncalls;Op Name;remark\n\"1;2\";add.Tensor;slow\n3;linalg_det.default;\n"),
         SELECTED("```\nop\n**add.Tensor** 1.2E+03\n\033[1mlinalg_det.default\033[0m\n```"),
         SELECTED("| op | sum |\n|---|---|\n| `add.Tensor` | max |\n| linalg_det.default | 2 |"),
+        SELECTED("op,note\nadd.Tensor,\"slow\nrelu, \"\"too\"\"\"\nlinalg_det.default,\n"),
+        SELECTED(
+            "\"Self\r\nCPU\";Name\r\n\"a\r\n\r\n# b;relu\";add.Tensor\r\n2;linalg_det.default"),
+        SELECTED("n,op\n#DIV/0!,add.Tensor\n#3,relu\n#N/A,linalg_det.default"),
+        SELECTED("n,op\n1,\"add.Tensor # mine\nlinalg_det.default\"\nshort"),
+        SELECTED("op,note\nadd.Tensor,\"never closed\nlinalg_det.default,a \"5\"\" disk\n"),
+        SELECTED("| op | n |\n|---|---|\n| add.Tensor | \" |\n| linalg_det.default | \" |"),
     };
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         assert_close(lists[i], bl_string("add.Tensor linalg_det/"));
