@@ -88,6 +88,7 @@ runtime_sources = files(
     'io/file.c',
     'io/safetensors.c',
     'io/safetensors_load.c',
+    'io/safetensors_read.c',
     'io/safetensors_save.c',
     'onnx/export.c',
     'onnx/model.c',

@@ -1,230 +1,78 @@
-/* Reads safetensors files. The whole header is checked against the file's size before any memory
- * is set aside for a tensor. */
+/* Loads a checkpoint: one safetensors file, or an index and the shards that it names. */
 #include "io/safetensors.h"
-#include "value/tensor.h"
+#include "io/safetensors_read.h"
 
-#include <batchlift/ops.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <inttypes.h>
-#include <jansson.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-typedef struct source {
-    int descriptor;
-    json_t *tensors, *metadata;
-    int64_t data_start, data_size;
-} source;
-
-/* A tensor's bytes, counted from the start of the data. */
-typedef struct extent {
+typedef struct shard {
+    struct shard *next;
     const char *name;
-    int64_t begin, end;
-} extent;
+    source file;
+} shard;
 
-typedef struct entry {
-    bl_value dtype;
-    dims shape;
-    extent bytes;
-} entry;
+typedef struct checkpoint {
+    const char *path;
+    source file;
+    shard *shards; /* those opened so far */
+} checkpoint;
 
-static bl_value read_at(const source *file, int64_t offset, void *buffer, size_t size) {
-    enum { LARGEST_READ = 1 << 30 };
-    for (size_t done = 0; done < size;) {
-        size_t wanted = size - done < LARGEST_READ ? size - done : LARGEST_READ;
-        ssize_t got = pread(file->descriptor, (char *)buffer + done, wanted, offset + done);
-        if (got == 0)
-            return fail("the file shrank while it was being read");
-        if (got < 0 && errno != EINTR)
-            return fail("%s", strerror(errno));
-        done += got > 0 ? got : 0;
+/* An index is outside input, so it may name only files beside it. The index's own path is not
+ * resolved, since in a download cache it and its shards are links into another folder. */
+static bl_value check_shard_names(const source *index) {
+    const char *tensor;
+    json_t *value;
+    json_object_foreach(index->tensors, tensor, value) {
+        const char *name = json_string_value(value);
+        if (!name)
+            return fail("the index gives no file name for tensor \"%s\"", tensor);
+        if (strchr(name, '/') || name[strspn(name, ".")] == '\0')
+            return fail("the shard \"%s\" must be the plain name of a file in the index's folder",
+                        name);
     }
     return BL_NONE;
 }
 
-/* Whether `list` holds at most BL_MAX_RANK integers, none of them negative. */
-static bool parse_naturals(const json_t *list, dims *numbers) {
-    if (!json_is_array(list) || json_array_size(list) > BL_MAX_RANK)
-        return false;
-    numbers->count = (int)json_array_size(list);
-    for (int i = 0; i < numbers->count; i++) {
-        const json_t *item = json_array_get(list, i);
-        if (!json_is_integer(item) || (numbers->at[i] = json_integer_value(item)) < 0)
-            return false;
+static bl_value load_from_shard(checkpoint *c, const char *shard_name, const char *name) {
+    shard *s = c->shards;
+    while (s && strcmp(s->name, shard_name) != 0)
+        s = s->next;
+    if (!s) {
+        const char *slash = strrchr(c->path, '/');
+        int folder_length = slash ? (int)(slash + 1 - c->path) : 0;
+        bl_value path = format_string("%.*s%s", folder_length, c->path, shard_name);
+        TRY(path);
+        if (!(s = scratch(1, sizeof *s)))
+            return OUT_OF_MEMORY;
+        *s = (shard){c->shards, shard_name};
+        c->shards = s;
+        TRY(source_open(bl_as_string(path), &s->file));
     }
-    return true;
+    return s->file.is_index ? fail("it is an index itself") : source_tensor(&s->file, name);
 }
 
-/* -1 on overflow, even in an empty tensor, whose strides would overflow too. */
-static int64_t byte_count(const entry *tensor) {
-    int64_t bytes = (int64_t)dtype_size(tensor->dtype);
-    bool empty = false;
-    for (int i = 0; i < tensor->shape.count; i++) {
-        if (tensor->shape.at[i] == 0)
-            empty = true;
-        else if (__builtin_mul_overflow(bytes, tensor->shape.at[i], &bytes))
-            return -1;
-    }
-    return empty ? 0 : bytes;
-}
-
-static bl_value parse_entry(const char *name, const json_t *json, entry *tensor) {
-    const char *code = json_string_value(json_object_get(json, "dtype"));
-    if (!code)
-        return fail("tensor \"%s\" has no dtype", name);
-    const stored_dtype *stored = stored_dtype_by_code(code);
-    if (!stored)
-        return fail("tensor \"%s\" has the unsupported dtype \"%.40s\"", name, code);
-    TRY(tensor->dtype = bl_dtype(stored->name));
-
-    dims *shape = &tensor->shape, offsets;
-    if (!parse_naturals(json_object_get(json, "shape"), shape))
-        return fail("tensor \"%s\" needs a shape of at most %d sizes, none negative", name,
-                    BL_MAX_RANK);
-    if (stored->packing > 1) {
-        if (shape->count == 0 || shape->at[shape->count - 1] % stored->packing != 0)
-            return fail("tensor \"%s\" has dtype %s, so its last size must be a multiple of %d",
-                        name, code, stored->packing);
-        shape->at[shape->count - 1] /= stored->packing;
-    }
-    if (!parse_naturals(json_object_get(json, "data_offsets"), &offsets) || offsets.count != 2 ||
-        offsets.at[0] > offsets.at[1])
-        return fail("tensor \"%s\" needs data_offsets [begin, end] with 0 <= begin <= end", name);
-    tensor->bytes = (extent){name, offsets.at[0], offsets.at[1]};
-
-    int64_t needed = byte_count(tensor), given = offsets.at[1] - offsets.at[0];
-    if (needed < 0)
-        return fail("the shape of tensor \"%s\" is too large", name);
-    if (needed != given)
-        return fail("tensor \"%s\" has %" PRId64 " bytes, but its shape and dtype need %" PRId64,
-                    name, given, needed);
-    return BL_NONE;
-}
-
-static int by_position(const void *left, const void *right) {
-    const extent *a = left, *b = right;
-    if (a->begin != b->begin)
-        return a->begin < b->begin ? -1 : 1;
-    return (a->end > b->end) - (a->end < b->end);
-}
-
-static bl_value check_layout(const source *file) {
-    extent *extents = scratch(json_object_size(file->tensors) + 1, sizeof *extents);
-    if (!extents)
-        return OUT_OF_MEMORY;
-    size_t count = 0;
-    const char *name;
-    json_t *json;
-    json_object_foreach(file->tensors, name, json) {
-        entry tensor = {0};
-        TRY(parse_entry(name, json, &tensor));
-        extents[count++] = tensor.bytes;
-    }
-    qsort(extents, count, sizeof *extents, by_position);
-
-    int64_t covered = 0;
-    for (size_t i = 0; i < count; i++) {
-        if (extents[i].begin < covered)
-            return fail("tensors \"%s\" and \"%s\" overlap", extents[i - 1].name, extents[i].name);
-        if (extents[i].begin > covered)
-            return fail("the data has a gap before tensor \"%s\"", extents[i].name);
-        covered = extents[i].end;
-    }
-    if (covered != file->data_size)
-        return fail(
-            "the file %s: its tensors take %" PRId64 " bytes, and it has %" PRId64 " bytes of data",
-            covered > file->data_size ? "is truncated" : "is too long", covered, file->data_size);
-    return BL_NONE;
-}
-
-static bl_value check_metadata(json_t *metadata) {
-    if (metadata && !json_is_null(metadata) && !json_is_object(metadata))
-        return fail("the metadata is not a JSON object");
-    const char *key;
-    json_t *text;
-    json_object_foreach(metadata, key, text) {
-        if (!json_is_string(text))
-            return fail("the metadata's \"%s\" is not a string", key);
-    }
-    return BL_NONE;
-}
-
-static bl_value parse_header(source *file, const char *text, size_t length) {
-    json_error_t error;
-    file->tensors = json_loadb(text, length, JSON_REJECT_DUPLICATES, &error);
-    if (!file->tensors)
-        return fail("the header is not valid JSON: %s", error.text);
-    if (!json_is_object(file->tensors))
-        return fail("the header is not a JSON object");
-    file->metadata = json_incref(json_object_get(file->tensors, METADATA_KEY));
-    json_object_del(file->tensors, METADATA_KEY);
-    TRY(check_metadata(file->metadata));
-    return check_layout(file);
-}
-
-static bl_value open_source(const char *path, source *file) {
-    struct stat status;
-    /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
-    file->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (file->descriptor < 0 || fstat(file->descriptor, &status) != 0)
-        return fail("%s", strerror(errno));
-    if (!S_ISREG(status.st_mode))
-        return fail("it is not a regular file");
-
-    uint64_t length;
-    if (status.st_size < (off_t)sizeof length)
-        return fail("the file is truncated: it ends before its header");
-    TRY(read_at(file, 0, &length, sizeof length));
-    if (length > BL_MAX_SAFETENSORS_HEADER)
-        return fail("it is no safetensors file, or its header of %" PRIu64
-                    " bytes is past the limit of %d",
-                    length, BL_MAX_SAFETENSORS_HEADER);
-    file->data_start = (int64_t)(sizeof length + length);
-    file->data_size = status.st_size - file->data_start;
-    if (file->data_size < 0)
-        return fail("the file is truncated: it ends inside its header");
-
-    char *text = scratch(length + 1, 1);
-    if (!text)
-        return OUT_OF_MEMORY;
-    TRY(read_at(file, sizeof length, text, length));
-    return parse_header(file, text, length);
-}
-
-static bl_value read_elements(const source *file, const entry *tensor, unsigned char *bytes,
-                              size_t size) {
-    TRY(read_at(file, file->data_start + tensor->bytes.begin, bytes, size));
-    if (bl_same(tensor->dtype, BL_BOOL)) /* libtorch's kernels rely on it */
-        for (size_t i = 0; i < size; i++)
-            if (bytes[i] > 1)
-                return fail("tensor \"%s\" has a bool that is neither 0 nor 1", tensor->bytes.name);
-    bl_value shape = dims_value(&tensor->shape);
-    if (is_floating(tensor->dtype) && dtype_size(tensor->dtype) == 1) /* as in write_elements */
-        return bl_view_dtype(bl_tensor(BL_UINT8, shape, bytes), tensor->dtype);
-    return bl_tensor(tensor->dtype, shape, bytes);
-}
-
-static bl_value load_tensor(const source *file, const char *name) {
-    const json_t *json = json_object_get(file->tensors, name);
-    if (!json)
+static bl_value load_tensor(checkpoint *c, const char *name) {
+    if (!c->file.is_index)
+        return source_tensor(&c->file, name);
+    const char *shard_name = json_string_value(json_object_get(c->file.tensors, name));
+    if (!shard_name)
         return fail("it has no tensor \"%s\"", name);
-    entry tensor = {0};
-    TRY(parse_entry(name, json, &tensor));
-    size_t size = (size_t)(tensor.bytes.end - tensor.bytes.begin);
-    unsigned char *bytes = memory_new(size + 1, 1);
-    if (!bytes)
-        return OUT_OF_MEMORY;
-    bl_value result = read_elements(file, &tensor, bytes, size);
-    memory_free(bytes);
-    return result;
+    bl_value tensor = load_from_shard(c, shard_name, name);
+    return bl_failed(tensor) ? fail_within(tensor, "shard %s", shard_name) : tensor;
+}
+
+static bl_value load_text(checkpoint *c, const char *key) {
+    const json_t *value = json_object_get(c->file.metadata, key);
+    if (json_is_string(value))
+        return bl_string(json_string_value(value));
+    size_t length = json_dumpb(value, NULL, 0, JSON_ENCODE_ANY);
+    char *text = scratch(length + 1, 1);
+    return text && json_dumpb(value, text, length, JSON_ENCODE_ANY) ? bl_string(text)
+                                                                    : OUT_OF_MEMORY;
 }
 
 /* A dict with the keys of `object`, holding what `load` gives for each. */
-static bl_value load_dict(const source *file, json_t *object,
-                          bl_value (*load)(const source *file, const char *key)) {
+static bl_value load_dict(checkpoint *c, json_t *object,
+                          bl_value (*load)(checkpoint *c, const char *key)) {
     const char **keys = scratch(json_object_size(object) + 1, sizeof *keys);
     bl_value *values = scratch(json_object_size(object) + 1, sizeof *values);
     if (!keys || !values)
@@ -232,41 +80,39 @@ static bl_value load_dict(const source *file, json_t *object,
     size_t count = 0;
     for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at), count++) {
         keys[count] = json_object_iter_key(at);
-        TRY(values[count] = load(file, keys[count]));
+        TRY(values[count] = load(c, keys[count]));
     }
     return bl_dict(count, keys, values);
 }
 
-static bl_value load_text(const source *file, const char *key) {
-    return bl_string(json_string_value(json_object_get(file->metadata, key)));
-}
-
-static bl_value replace_tensor(bl_value old, const char *name, void *file) {
+static bl_value replace_tensor(bl_value old, const char *name, void *c) {
     (void)old;
-    return load_tensor(file, name);
+    return load_tensor(c, name);
 }
 
 typedef enum part { ALL_TENSORS, TENSORS_LIKE, METADATA } part;
 
-static bl_value load_part(const char *path, source *file, part wanted, bl_value like) {
-    TRY(open_source(path, file));
+static bl_value load_part(checkpoint *c, part wanted, bl_value like) {
+    TRY(source_open(c->path, &c->file));
+    if (c->file.is_index)
+        TRY(check_shard_names(&c->file));
     if (wanted == TENSORS_LIKE)
-        return map_named_tensors(like, replace_tensor, file);
+        return map_named_tensors(like, replace_tensor, c);
     if (wanted == METADATA)
-        return load_dict(file, file->metadata, load_text);
-    return load_dict(file, file->tensors, load_tensor);
+        return load_dict(c, c->file.metadata, load_text);
+    return load_dict(c, c->file.tensors, load_tensor);
 }
 
 static bl_value load(const char *path, part wanted, bl_value like) {
     if (!path)
         return fail("cannot load a file without a path");
     bl_scope scope = bl_enter();
-    source file = {.descriptor = -1};
-    bl_value result = bl_leave(scope, load_part(path, &file, wanted, like));
-    json_decref(file.tensors);
-    json_decref(file.metadata);
-    if (file.descriptor >= 0)
-        close(file.descriptor);
+    checkpoint c = {path};
+    bl_value result = load_part(&c, wanted, like);
+    for (shard *s = c.shards; s; s = s->next)
+        source_close(&s->file);
+    source_close(&c.file);
+    result = bl_leave(scope, result);
     return bl_failed(result) ? fail_within(result, "cannot load %s", path) : result;
 }
 

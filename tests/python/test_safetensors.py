@@ -1,5 +1,6 @@
 """Files travel both ways between Batchlift and the reference safetensors package."""
 
+import json
 import subprocess
 from pathlib import Path
 
@@ -61,3 +62,36 @@ def test_tensors_arrive_and_return_unchanged(exchange, dtype):
 def test_metadata_returns_unchanged(exchange):
     with safe_open(exchange[2], "pt") as file:
         assert file.metadata() == METADATA
+
+
+def test_a_nul_in_a_string_becomes_the_replacement_character(tmp_path):
+    metadata = {"value": "a\0b\0", "k\0ey": "\\\0", "spelt": "\\u0000"}
+    save_file({"w\0": torch.arange(3)}, tmp_path / "theirs", metadata)
+    subprocess.run(["copy-safetensors", tmp_path / "theirs", tmp_path / "ours"], check=True)
+    with safe_open(tmp_path / "ours", "pt") as file:
+        assert file.get_tensor("w\ufffd").tolist() == [0, 1, 2]
+        assert file.metadata() == {
+            "value": "a\ufffdb\ufffd",
+            "k\ufffdey": "\\\ufffd",
+            "spelt": "\\u0000",
+        }
+
+
+def test_a_sharded_checkpoint_loads_from_a_download_cache(tmp_path):
+    """The layout of Hugging Face's cache: the index and the shards are links to blobs."""
+    tensors = {f"layers.{i}.weight": torch.arange(i + 1.0) for i in range(7)}
+    places = {name: f"model-{i % 3 + 1:05}-of-00003.safetensors" for i, name in enumerate(tensors)}
+    snapshot = tmp_path / "snapshot"
+    snapshot.mkdir()
+    for blob, shard in enumerate(set(places.values())):
+        part = {name: tensors[name] for name in tensors if places[name] == shard}
+        save_file(part, tmp_path / str(blob), {"format": "pt"})
+        (snapshot / shard).symlink_to(f"../{blob}")
+    index = {"metadata": {"total_size": 112}, "weight_map": places}
+    (tmp_path / "index").write_text(json.dumps(index, indent=2))
+    (snapshot / "model.safetensors.index.json").symlink_to("../index")
+    command = ["copy-safetensors", snapshot / "model.safetensors.index.json", tmp_path / "ours"]
+    subprocess.run(command, check=True)
+    torch.testing.assert_close(load_file(tmp_path / "ours"), tensors, rtol=0, atol=0)
+    with safe_open(tmp_path / "ours", "pt") as file:
+        assert file.metadata() == {"total_size": "112"}

@@ -208,6 +208,66 @@ TEST(what_is_no_safetensors_file_is_refused) {
     assert_fails(bl_load_safetensors(path), "not a regular file");
 }
 
+static const char *beside(const char *name) {
+    return bl_as_string(format_string("%s/%s", folder, name));
+}
+
+/* Writes an index at `path`, with double quotes for its single ones. */
+static void write_index(const char *text) {
+    char *bytes = scratch(strlen(text), 1);
+    for (size_t i = 0; text[i]; i++)
+        bytes[i] = text[i] == '\'' ? '"' : text[i];
+    write_bytes(bytes, strlen(text));
+}
+
+TEST(a_sharded_checkpoint_loads_through_its_index) {
+    new_folder();
+    bl_value a = RANDOM(2), b = RANDOM(3), c = i64("7");
+    assert_ok(bl_save_safetensors(beside("one"), BL_DICT("a", a, "c.0", c)));
+    assert_ok(bl_save_safetensors(beside("two"), BL_DICT("b", b)));
+    write_index("\xEF\xBB\xBF\r\n{'metadata': {'total_size': 48, 'format': 'pt'},"
+                " 'weight_map': {'a': 'one', 'b': 'two', 'c.0': 'one'}}");
+    assert_close_within(bl_load_safetensors(path), BL_DICT("a", a, "b", b, "c.0", c), 0);
+    assert_close(bl_load_safetensors_metadata(path), BL_DICT("total_size", "48", "format", "pt"));
+
+    ck_assert_int_eq(unlink(beside("two")), 0);
+    assert_close_within(bl_load_safetensors_like(path, BL_DICT("c", BL_TUPLE(a))),
+                        BL_DICT("c", BL_TUPLE(c)), 0);
+    assert_fails(bl_load_safetensors(path), "shard two: No such file");
+    assert_fails(bl_load_safetensors_like(path, BL_DICT("d", a)), "no tensor \"d\"");
+}
+
+TEST(a_bad_index_is_refused) {
+    new_folder();
+    assert_ok(bl_save_safetensors(beside("one"), BL_DICT("a", f32("1"))));
+    const char *const cases[][2] = {
+        {"{'weight_map': {'a': 'one'", "the index is not valid JSON"},
+        {"{'hidden_size': 8}", "no \"weight_map\""},
+        {"{'weight_map': {'a': 1}}", "no file name for tensor \"a\""},
+        {"{'weight_map': {'b': 'one'}}", "shard one: it has no tensor \"b\""},
+        {"{'weight_map': {'a': 'file'}}", "an index itself"},
+        {"{'weight_map': {'a': 'one\\u0000'}}", "No such file"},
+        {"{'weight_map': {}, 'metadata': []}", "metadata is not a JSON object"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        write_index(cases[i][0]);
+        assert_fails(bl_load_safetensors(path), cases[i][1]);
+    }
+    /* The first two do lead to the shard. */
+    const char *detour = bl_as_string(format_string("..%s/one", strrchr(folder, '/')));
+    const char *const names[] = {beside("one"), detour, "..", ""};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        write_index(bl_as_string(format_string("{'weight_map': {'a': '%s'}}", names[i])));
+        assert_fails(bl_load_safetensors(path), "in the index's folder");
+    }
+}
+
+TEST(a_header_whose_length_starts_like_json_is_no_index) {
+    new_folder();
+    write_raw(bl_as_string(format_string("%-*s", '{', "{'__metadata__':{'k':'v'}}")), 0);
+    assert_close(bl_load_safetensors_metadata(path), BL_DICT("k", "v"));
+}
+
 FUNCTION(save_argument) {
     bl_save_safetensors(path, args);
     return ARG(0);

@@ -4,7 +4,12 @@
  * that lead to it, joined with dots, as in PyTorch's state dicts: "layers.0.weight".
  *
  * All dtypes that both libtorch and the format have are supported, which leaves out complex128,
- * complex32, the quantised dtypes and the format's 6-bit floats.
+ * complex32, the quantised dtypes and the format's 6-bit floats. A C string cannot hold U+0000,
+ * so in names and metadata it is loaded as U+FFFD, the replacement character.
+ *
+ * To load a sharded checkpoint, give the path of its index, such as "model.safetensors.index.json".
+ * Its "weight_map" lists the tensors, and may name only files in the index's own folder; symbolic
+ * links there are followed. A shard is opened only if one of its tensors is loaded.
  */
 #ifndef BATCHLIFT_IO_H
 #define BATCHLIFT_IO_H
@@ -22,7 +27,8 @@ BL_API bl_value bl_load_safetensors(const char *path);
  * that name. The file must have each of them, in any shape and dtype. The rest are not read. */
 BL_API bl_value bl_load_safetensors_like(const char *path, bl_value like);
 
-/* The file's metadata: a dict of strings, empty if it has none. */
+/* The file's metadata: a dict of strings, empty if it has none. An index may hold other values,
+ * such as its "total_size", which come as JSON text. */
 BL_API bl_value bl_load_safetensors_metadata(const char *path);
 
 /* Saves a dict or tuple whose leaves are dense tensors, on any device, or none, which is skipped.
