@@ -10,11 +10,17 @@
 #include <string.h>
 
 /* A third is not exact in binary; one Newton step removes the error that this causes. */
-static bl_value cube_root(bl_value args, void *unused) {
-    (void)unused;
-    bl_value x = bl_at(args, 0), root = bl_copysign(bl_pow(bl_abs(x), 1.0 / 3), x);
+static bl_value real_cube_root(bl_value x) {
+    bl_value root = bl_copysign(bl_pow(bl_abs(x), 1.0 / 3), x);
     bl_value excess = bl_sub(root, bl_div(x, bl_square(root)));
     return bl_where(bl_isfinite(excess), bl_sub(root, bl_div(excess, 3)), root);
+}
+
+static bl_value cube_root(bl_value args, void *unused) {
+    (void)unused;
+    bl_value x = bl_at(args, 0);
+    return is_complex(x) ? bl_polar(real_cube_root(bl_abs(x)), bl_div(bl_angle(x), 3))
+                         : real_cube_root(x);
 }
 
 static bl_value cube_root_jvp(bl_value args, void *unused) {
@@ -23,8 +29,8 @@ static bl_value cube_root_jvp(bl_value args, void *unused) {
 }
 
 bl_value bl_cbrt(bl_value x) {
-    if (!is_tensor(x) || !is_floating(x))
-        return fail_kind(x, "the argument of cbrt", "a floating tensor");
+    if (!is_tensor(x) || !(is_floating(x) || is_complex(x)))
+        return fail_kind(x, "the argument of cbrt", "a floating tensor, real or complex");
     bl_scope scope = bl_enter();
     bl_value f = bl_custom(bl_fn(cube_root, NULL), .jvp = bl_fn(cube_root_jvp, NULL));
     return bl_leave(scope, BL_CALL(f, x));

@@ -21,6 +21,8 @@ TEST(cbrt_is_exact_on_cubes_and_keeps_the_sign) {
     assert_close(BL_CALL(bl_vmap(bl_grad(FN(cube_root))), DOUBLES(-8, 0)),
                  DOUBLES(1.0 / 12, INFINITY));
     assert_close(BL_CALL(bl_hessian(FN(cube_root)), f64("-1")), f64("0.22222"));
+    assert_close_within(bl_cbrt(bl_complex(DOUBLES(-8, 2, 0), DOUBLES(0, -11, 0))),
+                        bl_complex(DOUBLES(1, 2, 0), DOUBLES(sqrt(3), -1, 0)), 1e-14);
     assert_fails(bl_cbrt(i64("8")), "a floating tensor");
 }
 

@@ -6,7 +6,8 @@
 
 #include <batchlift/value.h>
 
-/* The real cube root of a floating tensor, negative for a negative element. */
+/* The real cube root of a floating tensor, negative for a negative element; or the principal one
+ * of a complex tensor. */
 BL_API bl_value bl_cbrt(bl_value x);
 
 /* Rounds a float16, bfloat16, float32 or float64 tensor to a format with that many bits, at least 1

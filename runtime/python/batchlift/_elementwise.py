@@ -13,7 +13,7 @@ def _call(name: str, *args: Any) -> torch.Tensor:
 
 
 def cbrt(x: torch.Tensor) -> torch.Tensor:
-    """The real cube root."""
+    """The real cube root, or for a complex tensor the principal one."""
     return _call("cbrt", x)
 
 
