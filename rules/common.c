@@ -14,7 +14,7 @@ bl_value require_all(bl_value condition, const char *message) {
 }
 
 bool leaves_check_to_kernel(bl_value index) {
-    return meta_of(index).device_type != SHIM_CPU && is_being_recorded();
+    return meta_of(index).device_type != SHIM_CPU && current_recording();
 }
 
 bl_value require_in_range(bl_value index, int64_t size, const char *what) {

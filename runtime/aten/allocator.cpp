@@ -22,8 +22,11 @@ void free_raw(void *buffer) {
 struct HookedAllocator final : c10::Allocator {
     c10::DataPtr allocate(size_t bytes) override {
         void *buffer = hooks.allocate(bytes);
-        return buffer ? c10::DataPtr(buffer, buffer, &free_hooked, c10::Device(c10::kCPU))
-                      : previous->allocate(bytes);
+        c10::DataPtr data = buffer
+                                ? c10::DataPtr(buffer, buffer, &free_hooked, c10::Device(c10::kCPU))
+                                : previous->allocate(bytes);
+        hooks.allocated(data.get());
+        return data;
     }
 
     c10::DeleterFnPtr raw_deleter() const override {

@@ -31,7 +31,8 @@ typedef enum shim_failure {
     SHIM_TYPE_ERROR,
     SHIM_NOT_IMPLEMENTED,
     SHIM_LINALG_ERROR,
-    SHIM_OUT_OF_MEMORY
+    SHIM_OUT_OF_MEMORY,
+    SHIM_GUARD_FAILED /* a recording does not fit these elements; a host sees a runtime error */
 } shim_failure;
 
 const char *shim_last_error(shim_failure *failure);
@@ -190,6 +191,7 @@ typedef struct shim_hooks {
     const char *unreadable_message;
     /* `allocate` gives NULL, and `free` false, to leave a CPU buffer to libtorch's allocator. */
     void *(*allocate)(size_t bytes);
+    void (*allocated)(const void *buffer); /* is told of every buffer, from either source */
     bool (*free)(void *buffer);
 } shim_hooks;
 

@@ -2,7 +2,7 @@
 #ifndef COMPILE_CACHE_H
 #define COMPILE_CACHE_H
 
-#include "compile/signature.h"
+#include "graph/signature.h"
 
 /* An object that owns an empty cache for up to `limit` values. */
 bl_value cache_new(size_t limit);

@@ -4,6 +4,7 @@
 #include "compile/plan.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/options.h"
+#include "graph/trust.h"
 
 #include <batchlift/compile.h>
 #include <inttypes.h>
@@ -15,7 +16,14 @@ enum { DEFAULT_CACHE_SIZE = 256, LARGEST_CACHE_SIZE = 65536, MISS_COST = 4, PATI
 /* The function's state. */
 typedef struct compiler {
     bl_value eager, cache;
+    /* Owns an atomic_uint that counts the calls which kept a tensor. Any plan from before such a
+     * call may have captured the tensor that it replaced. */
+    bl_value state_changes;
 } compiler;
+
+static atomic_uint *state_changes_of(compiler self) {
+    return object_payload(self.state_changes, memory_free);
+}
 
 /* What the cache has for a signature. An argument that is a function is not held, since it may hold
  * this cache; its handle, which is in the signature, never comes to mean another value. */
@@ -23,6 +31,7 @@ typedef struct entry {
     bl_value plan;     /* or a string that says why the function runs eagerly */
     bl_value captures; /* a tuple */
     bool uses_offsets, writes;
+    graph_trust trust;
     uint64_t surroundings; /* see surroundings_of */
     atomic_int penalty;    /* each miss adds MISS_COST, and each call takes one off */
 } entry;
@@ -42,6 +51,11 @@ static bool is_eager(const entry *known) {
     return bl_kind_of(known->plan) == BL_KIND_STRING;
 }
 
+/* A function that can be replayed although it keeps its arguments never reads them. */
+static bool changes_state(const entry *known) {
+    return known->trust.kept >= (is_eager(known) ? KEPT_ARGUMENTS : KEPT_COMPUTED);
+}
+
 static void add_call(signature *key, bl_value args) {
     shim_modes modes = shim_get_modes();
     key->is_special = !shim_thread_is_ordinary();
@@ -53,12 +67,15 @@ static void add_call(signature *key, bl_value args) {
     signature_add_tree(key, args, WITH_LAYOUT);
 }
 
-/* A hash of what else a plan took for granted: how its captures lie in memory, and, if it matters,
- * where all its tensors start and which of them share memory. */
-static uint64_t surroundings_of(const entry *known, const signature *key) {
+/* A hash of what else a plan took for granted: the function's state, which ops exist, how its
+ * captures lie in memory, and, if it matters, where all its tensors start and which of them share
+ * memory. */
+static uint64_t surroundings_of(compiler self, const entry *known, const signature *key) {
     const bl_value *captures = items_of(known->captures);
     size_t captured = item_count(known->captures), count = captured + key->leaf_count;
     signature sum = {0};
+    signature_add_word(&sum, *state_changes_of(self));
+    signature_add_word(&sum, forgotten_op_count());
     signature_add_tree(&sum, known->captures, WITH_LAYOUT);
     for (size_t i = 0; (known->uses_offsets || known->writes) && i < count; i++) {
         bl_value tensor = i < captured ? captures[i] : key->leaves[i - captured];
@@ -71,21 +88,32 @@ static uint64_t surroundings_of(const entry *known, const signature *key) {
     return sum.hash + sum.is_special;
 }
 
-/* `recorded` is a graph's object, or an error that says why there is none. */
-static bl_value entry_new(bl_value recorded, const signature *key, int penalty) {
+/* `recorded` is a graph's object, or an error that says why there is none. `last` is the entry that
+ * the new one replaces, or NULL. */
+static bl_value entry_new(compiler self, bl_value recorded, const signature *key, const entry *last,
+                          int penalty) {
     const graph *g = graph_of(recorded);
-    bl_value plan = !g ? recorded : is_none(g->obstacle) ? plan_new(recorded) : g->obstacle;
+    graph_trust trust = last ? last->trust : (graph_trust){0};
+    bl_value refusal = g ? graph_judge(g, false, &trust) : recorded;
+    bool replays = !bl_failed(refusal), repeats = replays && last && trust.is_repeat;
+    bl_value plan = repeats ? last->plan : replays ? plan_new(recorded) : refusal;
     if (failure_class(plan) == SHIM_OUT_OF_MEMORY)
         return plan;
-    bl_value captures = g && is_none(g->obstacle) ? graph_captures(g) : BL_EMPTY;
+    bl_value captures = repeats ? last->captures : replays ? graph_captures(g) : BL_EMPTY;
     TRY(captures);
     TRY(plan = bl_failed(plan) ? bl_string(bl_message(plan)) : plan);
     entry *made = memory_new(1, sizeof *made);
     if (!made)
         return OUT_OF_MEMORY;
-    *made = (entry){value_retain(plan), value_retain(captures), g && g->uses_offsets,
-                    g && g->write_count, .penalty = penalty};
-    made->surroundings = surroundings_of(made, key);
+    penalty -= repeats ? MISS_COST : 0; /* to confirm a plan is no miss */
+    *made = (entry){value_retain(plan),
+                    value_retain(captures),
+                    g && g->uses_offsets,
+                    g && g->write_count,
+                    trust,
+                    .penalty = penalty};
+    *state_changes_of(self) += changes_state(made);
+    made->surroundings = surroundings_of(self, made, key);
     return object_new(made, free_entry);
 }
 
@@ -94,18 +122,19 @@ static bool ran_out_of_memory(bl_value outcome) {
     return failure_class(outcome) == SHIM_OUT_OF_MEMORY;
 }
 
-/* Runs a call that has no plan yet, or whose plan has just missed. */
-static bl_value run_anew(compiler self, const signature *key, bl_value args, int penalty) {
+/* Runs a call that has no plan yet, or whose plan `last` is provisional or has just missed. */
+static bl_value run_anew(compiler self, const signature *key, bl_value args, const entry *last) {
+    int penalty = last ? last->penalty + MISS_COST : 0;
     bl_value result = BL_DEFAULT;
     bl_scope scope = bl_enter();
     bl_value recorded = penalty > PATIENCE ? fail("what the function reads keeps changing")
-                                           : graph_record(self.eager, args, &result);
+                                           : graph_record(FOR_REPLAY, self.eager, args, &result);
     bool has_run = !bl_failed(recorded);
     bl_value both = bl_leave(scope, BL_TUPLE(recorded, result));
     if (ran_out_of_memory(both))
         return both;
     scope = bl_enter();
-    bl_value made = bl_leave(scope, entry_new(bl_at(both, 0), key, penalty));
+    bl_value made = bl_leave(scope, entry_new(self, bl_at(both, 0), key, last, penalty));
     result = has_run ? bl_at(both, 1) : bl_apply(self.eager, args);
     /* A call that fails says nothing about the next one with other elements. */
     if (!bl_failed(result) && !bl_failed(made))
@@ -128,17 +157,17 @@ static bl_value run_compiled(bl_value state, bl_value args) {
     bl_value found = cache_find(self.cache, &key);
     TRY(found);
     entry *known = entry_of(found);
-    if (!known)
-        return run_anew(self, &key, args, 0);
-    if (is_eager(known))
+    if (known && is_eager(known)) {
+        *state_changes_of(self) += changes_state(known);
         return bl_apply(self.eager, args);
+    }
+    if (!known || known->trust.is_provisional)
+        return run_anew(self, &key, args, known);
     if (known->penalty > 0)
         known->penalty--;
-    bool missed = surroundings_of(known, &key) != known->surroundings;
+    bool missed = surroundings_of(self, known, &key) != known->surroundings;
     bl_value result = missed ? BL_NONE : plan_run(known->plan, key.leaf_count, key.leaves, &missed);
-    return missed && !ran_out_of_memory(result)
-               ? run_anew(self, &key, args, known->penalty + MISS_COST)
-               : result;
+    return missed && !ran_out_of_memory(result) ? run_anew(self, &key, args, known) : result;
 }
 
 bl_value bl_compile_with(bl_value f, const bl_compile_options *given) {
@@ -151,7 +180,9 @@ bl_value bl_compile_with(bl_value f, const bl_compile_options *given) {
     if (!is_none(function_state(f, run_compiled)))
         return value_hold(f);
     size_t limit = options.cache_size ? (size_t)options.cache_size : DEFAULT_CACHE_SIZE;
-    return function_with_state(run_compiled, PACK(compiler, f, cache_new(limit)));
+    atomic_uint *count = memory_new(1, sizeof *count);
+    bl_value state_changes = count ? object_new(count, memory_free) : OUT_OF_MEMORY;
+    return function_with_state(run_compiled, PACK(compiler, f, cache_new(limit), state_changes));
 }
 
 static bl_value describe_plan(bl_value f, bl_value args) {

@@ -69,6 +69,19 @@ static void drop_unused_buffers(plan *p) {
     p->buffers = kept;
 }
 
+/* The interpreter would make such a view of the new contents, and not of the caller's tensor. */
+static bool returns_view_of_written(const graph *g) {
+    bl_value outputs = bl_tree_leaves(g->outputs);
+    for (size_t i = 0; i < item_count(outputs); i++) {
+        for (const graph_node *view = graph_producer(g, items_of(outputs)[i]);
+             view && view->is_view; view = graph_producer(g, view->args[0]))
+            for (size_t w = 0; w < g->write_count; w++)
+                if (g->writes[w].source == graph_value_of(g, view->args[0]))
+                    return true;
+    }
+    return false;
+}
+
 bl_value plan_new(bl_value recorded) {
     static void (*const passes[])(plan *) = {optimise_steps, drop_unused_buffers, find_stages,
                                              schedule_steps, place_buffers};
@@ -81,6 +94,8 @@ bl_value plan_new(bl_value recorded) {
     for (size_t i = 0; i < g->node_count; i++)
         p->draws |= g->nodes[i]->draws;
     if (!lower_graph(p, g)) {
+        if (returns_view_of_written(g))
+            return fail("the function returns a view of a tensor that it writes to");
         p->interpreted = value_retain(recorded);
         TRY(p->cuda_graph = value_retain(cuda_graph_new(recorded)));
     }

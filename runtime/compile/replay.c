@@ -5,6 +5,7 @@
 #include "compile/cuda_graph.h"
 #include "compile/steps.h"
 #include "dispatch/dispatch.h"
+#include "dispatch/host.h"
 #include "graph/edit.h"
 #include "value/tree.h"
 
@@ -88,8 +89,7 @@ static bl_value keep_result(replay *run, const graph_node *node, const strided *
     for (int d = 0; fits && d < x->rank; d++)
         fits = meta.sizes[d] == x->sizes[d];
     if (!fits)
-        return fail("compile: %s gives %s, unlike when it was recorded", node->op->name,
-                    describe(found));
+        return fail_guard(node, found);
     if (!same_strides(&meta, x->strides) || meta.conjugate || meta.negative || meta.zero ||
         shim_storage_identity(tensor_of(found)) == shim_storage_identity(run->buffers[0].tensor))
         TRY(found = bl_copy_(tensor_adopt(shim_empty(&wanted)), found));
@@ -108,8 +108,7 @@ static bl_value run_call(replay *run, const struct call_site *call) {
     TRY(results);
     if (item_count(results) != item_count(node->results) ||
         (node->guard && !guard_holds(node, results)))
-        return fail("compile: %s gives %s, unlike when it was recorded", node->op->name,
-                    describe(results));
+        return fail_guard(node, results);
     const strided *next = call->tensors + call->argument_count;
     for (size_t i = 0; i < item_count(results); i++)
         if (is_tensor(items_of(node->results)[i]))
@@ -173,6 +172,7 @@ static bl_value run_steps(replay *run) {
         return fail_from_shim();
     for (int position = 0; position < (int)p->step_count;) {
         const step *s = p->steps[position];
+        TRY(check_interrupt());
         if (s->kind == STEP_CALL) {
             bl_scope scope = bl_enter();
             TRY(bl_leave(scope, run_call(run, s->call)));
@@ -232,6 +232,9 @@ static bl_value run_request(void *context) {
 bl_value plan_run(bl_value object, size_t count, const bl_value *leaves, bool *missed) {
     request asked = {plan_of(object), count, leaves};
     bl_value result = run_unseen(run_request, &asked);
-    *missed = bl_failed(result) && !asked.committed && !asked.plan->draws;
+    /* Guards come before any draw. Another failure may be a draw's doing, which a new one would
+     * hide. */
+    *missed = bl_failed(result) && !asked.committed &&
+              (!asked.plan->draws || failure_class(result) == SHIM_GUARD_FAILED);
     return result;
 }

@@ -2,6 +2,7 @@
  * and `where` merges the results. */
 #include "control/branch.h"
 #include "dispatch/dispatch.h"
+#include "dispatch/host.h"
 #include "dispatch/options.h"
 #include "value/tensor.h"
 #include "value/tree.h"
@@ -157,6 +158,7 @@ static bl_value run_iteration(bl_value args, void *context) {
 }
 
 static bl_value while_step(void *context, bl_value state) {
+    TRY(check_interrupt());
     while_loop *loop = context;
     bl_value carry = UNPACK(while_state, state).carry;
     takers who;
@@ -249,6 +251,7 @@ static bl_value apart_from_carry(bl_value leaf, void *carry) {
 }
 
 static bl_value scan_step(void *context, bl_value carry) {
+    TRY(check_interrupt());
     scan_loop *loop = context;
     int64_t position = loop->reverse ? loop->length - 1 - loop->count : loop->count;
     loop->done = ++loop->count == loop->length;

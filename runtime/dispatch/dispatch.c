@@ -47,6 +47,14 @@ static bl_value check_maker(bl_value value, const level *current) {
     return value;
 }
 
+static void note_leaving(recording_level *owner) {
+    recording_level *current = current_recording();
+    if (owner->base.open)
+        owner->was_bypassed = true;
+    else if (current)
+        current->met_leftover = true;
+}
+
 static bl_value admit_leaf(bl_value value, void *context) {
     level *current = context;
     for (level *at = current; at && at->substituting && is_tensor(value); at = at->parent)
@@ -58,6 +66,8 @@ static bl_value admit_leaf(bl_value value, void *context) {
                 "that it belongs to. Return it from the function instead (with has_aux "
                 "under a derivative)",
                 describe(value), wrapped->owner->type->name);
+        if (wrapped->owner->type->records)
+            note_leaving((recording_level *)wrapped->owner);
         value = value_hold(wrapped->inner);
     }
     return check_maker(value, current);

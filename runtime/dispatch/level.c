@@ -18,11 +18,11 @@ level *level_current(void) {
     return current;
 }
 
-bool is_being_recorded(void) {
-    const level *at = current;
+recording_level *current_recording(void) {
+    level *at = current;
     while (at && !at->type->records)
         at = at->parent;
-    return at != NULL;
+    return (recording_level *)at;
 }
 
 level *level_switch(level *target) {

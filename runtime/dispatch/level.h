@@ -27,7 +27,8 @@ typedef struct level_type {
     void (*destroy)(level *self);
     /* Whether its wrappers count writes by themselves, as autograd on them needs. */
     bool own_versions;
-    /* Whether the ops that reach it will be replayed, on other elements. */
+    /* Whether the ops that reach it will be replayed, on other elements. Such a level is a
+     * recording_level. */
     bool records;
 } level_type;
 
@@ -44,6 +45,15 @@ struct level {
     atomic_bool hid_from_autograd;
     shim_modes outer_modes; /* libtorch's thread state when the level was opened */
 };
+
+/* What a level that records must be told, because no op of it shows that. */
+typedef struct recording_level {
+    level base;
+    atomic_bool was_bypassed; /* ops ran on its wrappers without coming to it */
+    bool met_leftover;        /* an op took a wrapper that an earlier recording left behind */
+    bool has_host_data;       /* a tensor was filled by the host, maybe otherwise next time */
+    bl_value unseen;          /* none, or a retained string: what else the function depends on */
+} recording_level;
 
 struct cell {
     atomic_int references;
@@ -73,8 +83,8 @@ void level_release(level *self);
 /* The level that ops enter at; NULL when they go straight to libtorch. */
 level *level_current(void);
 
-/* Whether a level that records is open below the caller. */
-bool is_being_recorded(void);
+/* The level that records, if one is open below the caller; else NULL. */
+recording_level *current_recording(void);
 
 /* Makes `target` current and returns the level that was, for switching back. */
 level *level_switch(level *target);

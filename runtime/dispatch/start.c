@@ -1,4 +1,5 @@
 /* Start-up: connects the dispatcher to libtorch, once per process. */
+#include "dispatch/allocations.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/pool.h"
 #include "ops/registry.h"
@@ -27,6 +28,7 @@ static const shim_hooks hooks = {
     .readable = payload_readable,
     .unreadable_message = HOST_READ_MESSAGE,
     .allocate = pool_allocate,
+    .allocated = note_allocation,
     .free = pool_free,
 };
 

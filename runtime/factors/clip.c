@@ -253,8 +253,9 @@ static bl_value run_batch(bl_value state, const batch *b) {
     bool fresh = is_none(way) || (known && !recipe_is_current(known));
     if (fresh) {
         bl_scope scope = bl_enter();
-        bl_value made = bl_leave(
-            scope, recipe_new(b->settings.loss, run_unseen(first_example, (void *)&b->args)));
+        bl_value made = bl_leave(scope, recipe_new(b->settings.loss,
+                                                   run_unseen(first_example, (void *)&b->args),
+                                                   known ? &known->trust : &(graph_trust){0}));
         obstacle = bl_failed(made) ? made : BL_NONE;
         way = way_with(settings, bl_failed(made) ? BL_NONE : made);
     }

@@ -5,9 +5,9 @@
  */
 #include "factors/recipe.h"
 
-#include "compile/signature.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/random.h"
+#include "graph/signature.h"
 #include "value/tree.h"
 
 #include <batchlift/transforms.h>
@@ -75,7 +75,8 @@ static bl_value record_example(bl_value loss, bl_value args) {
     }
     trial run = {loss, outer, value_retain(BL_EMPTY)};
     bl_scope scope = bl_enter();
-    bl_value recorded = bl_leave(scope, graph_record(bl_fn(run_trial, &run), args, NULL));
+    bl_value recorded =
+        bl_leave(scope, graph_record(FOR_REPLAY, bl_fn(run_trial, &run), args, NULL));
     for (size_t i = item_count(run.marks); i-- > 0;)
         random_rewind(items_of(run.marks)[i]);
     value_release(run.marks);
@@ -147,12 +148,16 @@ static bl_value cut_at_factors(recipe *self, graph *g) {
     return count_example_bytes(self, g);
 }
 
-bl_value recipe_new(bl_value loss, bl_value args) {
+bl_value recipe_new(bl_value loss, bl_value args, const graph_trust *earlier) {
     bl_value recorded = record_example(loss, args);
     TRY(recorded);
     graph *g = graph_of(recorded);
-    if (!is_none(g->obstacle))
-        return fail("%s", bl_as_string(g->obstacle));
+    /* What a loss keeps for no later use would be of no use under vmap either. */
+    graph_trust trust = earlier ? *earlier : (graph_trust){0};
+    if (earlier || !is_none(g->obstacle))
+        TRY(graph_judge(g, true, &trust));
+    if (trust.is_provisional && current_recording())
+        current_recording()->has_host_data = true;
     if (g->write_count > 0)
         return fail("the loss writes to a tensor from outside");
     size_t count = item_count(g->outputs);
@@ -160,6 +165,8 @@ bl_value recipe_new(bl_value loss, bl_value args) {
     if (!self)
         return OUT_OF_MEMORY;
     self->recorded = value_retain(recorded);
+    self->trust = trust;
+    self->forgotten_ops = forgotten_op_count();
     self->count = count;
     bl_value object = object_new(self, free_recipe);
     TRY(object);
@@ -175,6 +182,8 @@ static uint64_t outline_hash(bl_value tensor) {
 
 bool recipe_is_current(const recipe *self) {
     const graph *g = graph_of(self->recorded);
+    if (self->trust.is_provisional || self->forgotten_ops != forgotten_op_count())
+        return false;
     for (size_t i = 0; i < g->value_count; i++) {
         const graph_value *value = g->values[i];
         if (value->origin == FROM_CAPTURE &&

@@ -7,7 +7,7 @@
 #ifndef FACTORS_RECIPE_H
 #define FACTORS_RECIPE_H
 
-#include "graph/graph.h"
+#include "graph/trust.h"
 
 enum { MOST_SPATIAL_DIMS = 3 };
 
@@ -46,6 +46,8 @@ typedef struct recipe {
     /* A graph's object. For each parameter, its outputs have the gradient, or else a tuple with two
      * operands for each term. */
     bl_value recorded;
+    graph_trust trust;
+    size_t forgotten_ops; /* see forgotten_op_count */
     bool draws;
     double example_bytes; /* roughly the most memory that one example needs at a time */
     size_t count;
@@ -54,13 +56,15 @@ typedef struct recipe {
 
 /* An object that owns the recipe for `loss` on `args`, which are plain tensors for one example, or
  * an error that says why there is none. Leaves the arguments and the random generators as it found
- * them. It may be called while compile records, which will not notice. */
-bl_value recipe_new(bl_value loss, bl_value args);
+ * them. It may be called while compile records, which sees none of its ops. `trust` is that of the
+ * recipe before, or NULL if this one will serve a single call. */
+bl_value recipe_new(bl_value loss, bl_value args, const graph_trust *trust);
 
 /* NULL for any other value. */
 recipe *recipe_of(bl_value object);
 
-/* Whether the tensors that the loss captured still have the shapes and dtypes that they had. */
+/* Whether it may serve another call: it is not provisional, and its ops and the outlines of its
+ * captures are what they were. */
 bool recipe_is_current(const recipe *self);
 
 /* Fills in the zeroed `found` for the ref `gradient`. Gives what the graph must output for it. */

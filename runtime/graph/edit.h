@@ -44,6 +44,9 @@ bl_value laid_out_like(bl_value tensor, const graph_value *value);
 /* Whether `results` are what a guard expects. */
 bool guard_holds(const graph_node *node, bl_value results);
 
+/* The error, of the class SHIM_GUARD_FAILED, for a node whose results are unlike those recorded. */
+bl_value fail_guard(const graph_node *node, bl_value results);
+
 /* The tensors that a call writes to, then its other results: a node's flat tuple. */
 bl_value flat_results(const op_record *op, uint64_t written, const bl_value *args, bl_value result);
 

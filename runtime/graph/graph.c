@@ -49,6 +49,7 @@ static void free_graph(void *payload) {
     value_release(g->inputs);
     value_release(g->outputs);
     value_release(g->obstacle);
+    value_release(g->doubts.unseen);
     value_release(g->tables->zeros);
     memory_free(g->tables->entries);
     memory_free(g->nodes);

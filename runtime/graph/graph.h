@@ -73,6 +73,7 @@ typedef struct graph_value {
     bl_value tensor;  /* a capture or a constant */
     graph_node *node; /* NULL unless FROM_NODE */
     size_t index;     /* in the node's results, or among the leaves of the arguments */
+    bool is_borrowed; /* a capture over the host's memory, such as a NumPy array's */
     size_t uses;      /* by nodes, outputs and writes, as of the last graph_prune */
     /* How it lay in memory when it was recorded. */
     bool conjugate, negative;
@@ -84,6 +85,17 @@ typedef struct graph_write {
     graph_value *target, *source;
 } graph_write;
 
+/* Which of a recording's tensors the function held on to, besides returning them. */
+typedef enum kept_tensors { KEPT_NOTHING, KEPT_ARGUMENTS, KEPT_COMPUTED } kept_tensors;
+
+/* The signs that another call may not do what a complete graph says. trust.h weighs them. */
+typedef struct graph_doubts {
+    kept_tensors kept;
+    bool reads_kept;    /* it takes a tensor that an earlier recording kept */
+    bool has_host_data; /* it makes a tensor from numbers or memory of the host's */
+    bl_value unseen;    /* none, or a string: what the function is known to depend on besides */
+} graph_doubts;
+
 typedef struct graph {
     bl_value inputs, outputs; /* the arguments and the result, with refs for tensors */
     graph_node **nodes;       /* in the order in which they ran */
@@ -93,14 +105,18 @@ typedef struct graph {
     bool uses_offsets; /* it holds only for the recorded storage offsets of inputs and captures */
     /* None, or a string: why the graph is incomplete, such as a raw read of a tensor's memory. */
     bl_value obstacle;
+    graph_doubts doubts;
     struct graph_tables *tables;
 } graph;
 
+/* A graph is replayed in this process, or else exported, with its captures as they are now. */
+typedef enum graph_purpose { FOR_REPLAY, FOR_EXPORT } graph_purpose;
+
 /* Runs `f` on the tuple `args`, outside any transform, and records it. Gives an object that owns
  * the pruned graph, or an error, as when the host's autograd tracks one of the tensors. Check its
- * `obstacle`. `*result` gets what `f` gave. If `result` is NULL, or on failure, writes to arguments
- * and captures are undone. */
-bl_value graph_record(bl_value f, bl_value args, bl_value *result);
+ * `obstacle` and `doubts`. `*result` gets what `f` gave. If `result` is NULL, or on failure, writes
+ * to arguments and captures are undone. */
+bl_value graph_record(graph_purpose purpose, bl_value f, bl_value args, bl_value *result);
 
 /* The graph that an object owns; NULL for any other value. */
 graph *graph_of(bl_value object);

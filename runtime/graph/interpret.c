@@ -1,5 +1,6 @@
 /* Runs a graph op by op. */
 #include "dispatch/dispatch.h"
+#include "dispatch/host.h"
 #include "graph/edit.h"
 #include "value/tree.h"
 
@@ -28,6 +29,12 @@ bool guard_holds(const graph_node *node, bl_value results) {
                     : bl_same(found, expected);
     }
     return holds;
+}
+
+bl_value fail_guard(const graph_node *node, bl_value results) {
+    return with_failure_class(fail("%s gives %s, but the graph was recorded with %s",
+                                   node->op->name, describe(results), describe(node->results)),
+                              SHIM_GUARD_FAILED);
 }
 
 bl_value graph_run_node(const graph_node *node, const bl_value *given) {
@@ -85,8 +92,7 @@ static bl_value run_node(interpreter *run, const graph_node *node) {
     bl_value results = graph_run_node(node, args);
     TRY(results);
     if (node->guard && !guard_holds(node, results))
-        return fail("%s gives %s, but the graph was recorded with %s", node->op->name,
-                    describe(results), describe(node->results));
+        return fail_guard(node, results);
     return define(run, node->results, results);
 }
 
@@ -107,6 +113,7 @@ static bl_value run_nodes(interpreter *run, const bool *later, bool wanted) {
     for (size_t i = 0, count = run->g->node_count; i < count; i++) {
         if (later && later[i] != wanted)
             continue;
+        TRY(check_interrupt());
         bl_scope scope = bl_enter();
         TRY(bl_leave(scope, run_node(run, run->g->nodes[i])));
     }

@@ -2,6 +2,7 @@
 #include "graph/recorder.h"
 
 #include "aten/direct.h"
+#include "dispatch/allocations.h"
 #include "dispatch/probe.h"
 #include "value/tree.h"
 
@@ -21,6 +22,9 @@ typedef struct call {
 static bool is_obstructed(recorder *self) {
     if (self->was_read)
         graph_obstruct(self->g, bl_string("the function reads a tensor's memory on the host"));
+    if (self->told.was_bypassed)
+        graph_obstruct(self->g, bl_string("the function computes on another thread, or by custom "
+                                          "rules for the host's autograd"));
     return !is_none(self->g->obstacle);
 }
 
@@ -40,6 +44,11 @@ static bl_value wrap_tracked(recorder *self, bl_value inner, const track *known)
     TRY(wrapper);
     cell_of(wrapper)->may_leave = true;
     cell_of(wrapper)->tag = (intptr_t)known;
+    if (is_none(known->root->outside))
+        return wrapper;
+    if (!grow_array((void *)&self->outside_cells, self->outside_cell_count, sizeof(cell *)))
+        return OUT_OF_MEMORY;
+    self->outside_cells[self->outside_cell_count++] = cell_retain(cell_of(wrapper));
     return wrapper;
 }
 
@@ -239,11 +248,9 @@ static bl_value record_call(call *c) {
     return tree_map(results, wrap_result, c);
 }
 
-/* The host has just filled `fresh`, which it may go on to change. */
-static bl_value record_literal(recorder *self, bl_value fresh) {
+static bl_value record_host_data(recorder *self, bl_value fresh) {
     track *made;
-    bl_value constant = graph_capture(self->g, unseen_copy(fresh), FROM_CONSTANT);
-    TRY(track_root(self, graph_add_call(self->g, "clone", BL_TUPLE(constant), fresh), &made));
+    TRY(track_host_data(self, fresh, &made));
     return wrap_tracked(self, fresh, made);
 }
 
@@ -273,7 +280,7 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
     if (is_obstructed(self) || op_is(op, READS_METADATA))
         return pass_unrecorded(self, op, args);
     if (op_is(op, ADOPTS_FRESH) && meta_of(args[0]).dense && !track_of(self, args[0]))
-        return record_literal(self, args[0]);
+        return record_host_data(self, args[0]);
     call c = {self, op};
     for (int i = 0; i < op->param_count; i++)
         TRY(c.args[i] = op->tensor_params >> i & 1 ? tree_map(args[i], capture, self) : args[i]);
@@ -295,8 +302,9 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
                                 decomposed ? call_composite(op, c.args) : record_call(&c));
 }
 
-static const level_type recorder_type = {
-    .name = "compile", .run = run_op, .readable = note_read, .records = true};
+static const level_type recorder_types[] = {
+    [FOR_REPLAY] = {.name = "compile", .run = run_op, .readable = note_read, .records = true},
+    [FOR_EXPORT] = {.name = "export", .run = run_op, .readable = note_read, .records = true}};
 
 static bl_value wrap_input(bl_value leaf, void *context) {
     recorder *self = context;
@@ -318,7 +326,7 @@ static bl_value to_output(bl_value leaf, void *context) {
     TRY(leaf = capture(leaf, self));
     /* An output that is a view must follow from its root's last contents, whose memory it shares.
      */
-    for (track *at = track_of(self, leaf); at && at->source && at->writes; at = at->source)
+    for (track *at = track_of(self, leaf); at && at->source; at = at->source)
         at->writes = 0;
     return is_obstructed(self) ? BL_NONE : to_ref(leaf, self);
 }
@@ -350,13 +358,30 @@ static bl_value record_function(recorder *self, bl_value f, bl_value args) {
             if (other != root && share_memory(other->outside, root->outside))
                 graph_obstruct(g, bl_string("a tensor that is written to has an alias outside"));
     }
+    check_borrowed(self);
     is_obstructed(self);
     return unwrap(&self->base, result);
 }
 
+static bl_value open_recorder(graph_purpose purpose, graph *g, recorder **self) {
+    if (!g)
+        return OUT_OF_MEMORY;
+    TRY(runtime_start());
+    level *base;
+    TRY(level_open(&recorder_types[purpose], sizeof **self, &base));
+    *self = (recorder *)base;
+    (*self)->purpose = purpose;
+    (*self)->g = g;
+    (*self)->allocation_mark = allocations_watch();
+    return BL_NONE;
+}
+
+/* The caller may go on looking at it until release_recorder. */
 static void close_recorder(recorder *self, bool undo) {
     track *tracks = self->tracks;
     self->g = NULL;
+    allocations_unwatch();
+    level_retain(&self->base);
     level_close(&self->base);
     for (track *next; tracks; tracks = next) {
         next = tracks->next;
@@ -368,58 +393,42 @@ static void close_recorder(recorder *self, bool undo) {
     }
 }
 
-/* A capture that nobody else holds was made by the function, without an op. */
-static void settle_captures(graph *g) {
-    for (size_t i = 0; i < g->value_count; i++) {
-        graph_value *value = g->values[i];
-        if (value->origin != FROM_CAPTURE || !shim_is_last_holder(tensor_of(value->tensor)))
-            continue;
-        bool written = false;
-        for (size_t w = 0; w < g->write_count; w++)
-            written |= g->writes[w].target == value;
-        if (written || !shim_owns_memory(tensor_of(value->tensor)))
-            graph_obstruct(g, bl_string("the function makes a tensor over the host's memory"));
-        value->origin = FROM_CONSTANT;
-    }
+static void release_recorder(recorder *self) {
+    release_outside_cells(self);
+    value_release(self->told.unseen);
+    level_release(&self->base);
 }
 
-static bl_value open_recorder(graph *g, recorder **self) {
-    if (!g)
-        return OUT_OF_MEMORY;
-    TRY(runtime_start());
-    level *base;
-    TRY(level_open(&recorder_type, sizeof **self, &base));
-    *self = (recorder *)base;
-    (*self)->g = g;
-    return BL_NONE;
-}
-
-bl_value graph_record(bl_value f, bl_value args, bl_value *result) {
+bl_value graph_record(graph_purpose purpose, bl_value f, bl_value args, bl_value *result) {
     if (level_current())
         return fail("a function cannot be recorded inside %s", level_current()->type->name);
     bl_value object = graph_new();
+    graph *g = graph_of(object);
     recorder *self;
-    TRY(open_recorder(graph_of(object), &self));
+    TRY(open_recorder(purpose, g, &self));
     self->detaches = !result && !self->base.outer_modes.grad;
     bl_scope scope = bl_enter();
     bl_value given = bl_leave(scope, record_function(self, f, args));
     close_recorder(self, !result || bl_failed(given));
+    if (!bl_failed(given))
+        gather_doubts(self, g);
+    release_recorder(self);
     TRY(given);
     if (result)
         *result = given;
-    settle_captures(graph_of(object));
-    graph_prune(graph_of(object));
+    graph_prune(g);
     return object;
 }
 
 bl_value graph_extend(graph *g, bl_value (*build)(graph *g, void *context), void *context) {
     recorder *self;
-    TRY(open_recorder(g, &self));
+    TRY(open_recorder(FOR_REPLAY, g, &self));
     self->building = true;
     bl_scope scope = bl_enter();
     bl_value refs = bl_leave(scope, tree_map(admit(build(g, context)), to_output, self));
     if (!bl_failed(refs) && is_obstructed(self))
         refs = fail("cannot extend the graph: %s", bl_as_string(g->obstacle));
     close_recorder(self, false);
+    release_recorder(self);
     return refs;
 }

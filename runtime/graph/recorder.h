@@ -14,13 +14,23 @@ typedef struct track {
     const graph_node *view; /* how it follows from `source`; NULL if it is the same */
     /* For a root from outside the function: the tensor, and its contents before the first write. */
     bl_value outside, backup;
+    /* For a root made from borrowed memory: that capture, and the hash of what it held then. */
+    const graph_value *borrowed;
+    uint64_t borrowed_hash;
     struct track *next, *next_outside;
 } track;
 
 typedef struct recorder {
-    level base;
+    union {
+        level base;
+        recording_level told;
+    };
+    graph_purpose purpose;
     graph *g;                /* NULL once the level has closed */
     track *tracks, *outside; /* all of them, and the roots from outside */
+    cell **outside_cells;    /* retained: of all wrappers that show a tensor from outside */
+    size_t outside_cell_count;
+    size_t allocation_mark;
     bool building, has_drawn;
     atomic_bool was_read;
     /* Nobody gets the results and the caller's grad mode is off, so the host's autograd has no say.
@@ -48,6 +58,16 @@ bl_value track_contents(recorder *self, track *tensor);
 
 /* Makes `ref` the contents of a tensor, as its aliases will see. */
 bl_value track_write(recorder *self, track *tensor, bl_value ref);
+
+/* Tracks a tensor that the host has just filled, and may go on to change. */
+bl_value track_host_data(recorder *self, bl_value fresh, track **made);
+
+/* Once the function has returned: gives up on a graph whose borrowed memory has changed. */
+void check_borrowed(recorder *self);
+
+/* Once the level has closed, and holds nothing but `outside_cells`: fills in the graph's doubts. */
+void gather_doubts(recorder *self, graph *g);
+void release_outside_cells(recorder *self);
 
 /* A copy of a plain tensor that no level sees being made. */
 bl_value unseen_copy(bl_value tensor);

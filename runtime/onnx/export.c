@@ -1,5 +1,6 @@
 /* bl_export_onnx: records a function, and names its inputs and outputs. */
 #include "dispatch/options.h"
+#include "graph/trust.h"
 #include "io/file.h"
 #include "onnx/translate.h"
 
@@ -78,12 +79,28 @@ typedef struct request {
     bl_export_options options;
 } request;
 
+/* A model has its captures as they are now, so what is unseen may also be taken as it is now, if
+ * it stays the same. */
+static bl_value record_until_settled(const request *r) {
+    enum { MOST_RECORDINGS = 3 };
+    graph_trust trust = {0};
+    for (int count = 0; count < MOST_RECORDINGS; count++) {
+        bl_value recorded = graph_record(FOR_EXPORT, r->f, r->args, NULL);
+        TRY(recorded);
+        graph weighed = *graph_of(recorded);
+        weighed.doubts.has_host_data |= !is_none(weighed.doubts.unseen);
+        weighed.doubts.unseen = BL_NONE;
+        TRY(graph_judge(&weighed, true, &trust));
+        if (!trust.is_provisional)
+            return recorded;
+    }
+    return fail("the function does something else on each call");
+}
+
 static bl_value build_model(onnx_model *m, const request *r) {
-    bl_value recorded = graph_record(r->f, r->args, NULL), names = r->options.input_names;
+    bl_value recorded = record_until_settled(r), names = r->options.input_names;
     TRY(recorded);
     translation t = {m, graph_of(recorded)};
-    if (!is_none(t.g->obstacle))
-        return fail("%s", bl_as_string(t.g->obstacle));
     TRY(graph_simplify(t.g));
     for (size_t i = 0; i < item_count(r->args); i++) {
         bl_value name = is_none(names) ? format_string("input%zu", i) : bl_at(names, i);

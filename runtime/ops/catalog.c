@@ -21,6 +21,7 @@ static struct index_entry {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static op_record *records[MOST_OPS];
 static size_t record_count, builtin_count;
+static atomic_size_t forgotten_count;
 
 static struct index_entry *entry_for(uint64_t key) {
     size_t position = (key * 0x9e3779b97f4a7c15U) >> 48;
@@ -234,8 +235,13 @@ void op_forget(const shim_op *handle) {
         op->retired_handle = op->handle;
         op->handle = NULL;
         enter(key, NULL);
+        forgotten_count++;
     }
     pthread_mutex_unlock(&lock);
+}
+
+size_t forgotten_op_count(void) {
+    return forgotten_count;
 }
 
 int op_param_index(const op_record *op, const char *name) {

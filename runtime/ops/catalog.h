@@ -149,4 +149,7 @@ const op_record *op_of_function(bl_value f, bool *exact);
 const op_record *op_of_handle(const shim_op *handle);
 void op_forget(const shim_op *handle);
 
+/* How many known ops have been removed so far, as when one is defined again. */
+size_t forgotten_op_count(void);
+
 #endif

@@ -2,6 +2,8 @@
  * order. To add one, write it here, list it in the table, and call it by name from the package. */
 #include "module.h"
 
+#include "dispatch/host.h"
+
 #define BINDING(name) static bl_value name(bl_value args, __attribute__((unused)) void *unused)
 #define ARG(index) bl_at(args, index)
 #define TEXT(index) bl_as_string(ARG(index))
@@ -52,6 +54,16 @@ BINDING(compile) {
 
 BINDING(plan_of) {
     return bl_plan_of(ARG(0), ARG(1));
+}
+
+BINDING(is_recording) {
+    (void)args;
+    return bl_bool(bl_host_is_recording_());
+}
+
+BINDING(note_unseen) {
+    bl_host_note_unseen_(TEXT(0));
+    return BL_NONE;
 }
 
 BINDING(stop_gradient) {
@@ -193,6 +205,8 @@ const binding bindings[] = {
     {"hessian", hessian},
     {"compile", compile},
     {"plan_of", plan_of},
+    {"is_recording", is_recording},
+    {"note_unseen", note_unseen},
     {"stop_gradient", stop_gradient},
     {"custom", custom},
     {"register_batching_rule", register_batching_rule},

@@ -4,11 +4,22 @@
  */
 #include "module.h"
 
-/* One call into the library. An exception waits here while an error value travels in its place. */
+#include "dispatch/host.h"
+
+#include <time.h>
+
+/* Looking for signals takes the GIL, for which the call may have to wait. */
+enum { MILLISECONDS_BETWEEN_SIGNAL_CHECKS = 50 };
+
+/* One call into the library. An exception waits here while an error value stands in for it. */
 typedef struct call_frame {
     struct call_frame *outer;
     PyObject *exception, *text; /* `text` is that error's message, as bytes */
     PyObject *warning;          /* one that the filters made an exception */
+    /* Ctrl-C, SystemExit, or what a signal's handler raised. It ends the call, even where the
+     * library would try another way after an error. */
+    PyObject *interrupt;
+    int64_t checked_at; /* in milliseconds; 0 before the first check */
 } call_frame;
 
 static _Thread_local call_frame *innermost;
@@ -52,6 +63,8 @@ static bl_value exception_as_error(void) {
     PyErr_Clear();
     bl_value error = bl_error(text ? PyBytes_AS_STRING(text) : "out of memory");
     if (innermost) {
+        if (!PyErr_GivenExceptionMatches(exception, PyExc_Exception))
+            Py_XSETREF(innermost->interrupt, Py_NewRef(exception));
         Py_XSETREF(innermost->exception, Py_NewRef(exception));
         Py_XSETREF(innermost->text, Py_XNewRef(text));
     }
@@ -60,7 +73,46 @@ static bl_value exception_as_error(void) {
     return error;
 }
 
+static bl_value pending_interrupt(void) {
+    return innermost && innermost->interrupt ? bl_error("the call was interrupted") : BL_NONE;
+}
+
+static bl_value check_signals(void) {
+    call_frame *frame = innermost;
+    struct timespec time;
+    if (!frame || frame->interrupt || clock_gettime(CLOCK_MONOTONIC_COARSE, &time))
+        return pending_interrupt();
+    int64_t now = time.tv_sec * 1000 + time.tv_nsec / 1000000;
+    if (frame->checked_at == 0)
+        frame->checked_at = now;
+    if (now - frame->checked_at < MILLISECONDS_BETWEEN_SIGNAL_CHECKS)
+        return BL_NONE;
+    frame->checked_at = now;
+    PyGILState_STATE state = PyGILState_Ensure();
+    if (PyErr_CheckSignals() < 0)
+        frame->interrupt = take_exception();
+    PyGILState_Release(state);
+    return pending_interrupt();
+}
+
+/* Young objects first: a collection of all takes longer than most recordings. */
+static bool collect_generation(int generation) {
+    if (!innermost || generation > 2)
+        return false;
+    PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *gc = PyImport_ImportModule("gc");
+    PyObject *count = gc ? PyObject_CallMethod(gc, "collect", "i", generation) : NULL;
+    if (!count)
+        Py_XSETREF(innermost->interrupt, take_exception());
+    Py_XDECREF(count);
+    Py_XDECREF(gc);
+    PyGILState_Release(state);
+    return !innermost->interrupt;
+}
+
 bl_value call_python(PyObject *callable, bl_value args) {
+    if (innermost && innermost->interrupt)
+        return pending_interrupt();
     PyGILState_STATE state = PyGILState_Ensure();
     PyObject *arguments = to_object(args), *result = NULL;
     if (arguments && host_enter()) {
@@ -86,7 +138,8 @@ PyObject *call_library(bl_value f, PyObject *args) {
         PyThreadState *state = PyEval_SaveThread();
         bl_value value = bl_apply(f, arguments);
         PyEval_RestoreThread(state);
-        result = frame.warning ? raise_again(frame.warning) : to_object(value);
+        PyObject *pending = frame.interrupt ? frame.interrupt : frame.warning;
+        result = pending ? raise_again(pending) : to_object(value);
     }
     /* Releasing values runs finalizers, which must not find an exception set. */
     PyObject *exception = result ? NULL : take_exception();
@@ -95,6 +148,7 @@ PyObject *call_library(bl_value f, PyObject *args) {
     Py_XDECREF(frame.exception);
     Py_XDECREF(frame.text);
     Py_XDECREF(frame.warning);
+    Py_XDECREF(frame.interrupt);
     if (exception)
         raise_again(exception);
     Py_XDECREF(exception);
@@ -127,6 +181,8 @@ bool call_start(PyObject *module) {
     Py_XDECREF(bases);
     if (!error_class || PyModule_AddObjectRef(module, "Error", error_class) < 0)
         return false;
+    static const host_hooks hooks = {check_signals, collect_generation};
+    bl_host_set_hooks_(&hooks);
     if (Py_AtExit(stop_warning) == 0)
         bl_set_warning_handler(warn, NULL);
     return true;

@@ -1,7 +1,7 @@
 /* Python objects to values and back.
  *
  * Tensors, None, numbers, strings, tuples and dicts with string keys have a form of their own. Any
- * other object travels as a function that calls it, and comes back as itself.
+ * other object is passed as a function that calls it, and comes back as itself.
  */
 #include "module.h"
 
@@ -161,7 +161,7 @@ static PyObject *container_object(bl_value container) {
     return object;
 }
 
-static PyObject *traveller_or_handle(bl_value value) {
+static PyObject *held_object_or_handle(bl_value value) {
     PyObject *key = PyLong_FromUnsignedLongLong(value.bits);
     PyObject *known = key ? PyDict_GetItemWithError(held_objects, key) : NULL;
     Py_XDECREF(key);
@@ -198,7 +198,7 @@ PyObject *to_object(bl_value value) {
     case BL_KIND_DICT:
         return container_object(value);
     default:
-        return traveller_or_handle(value);
+        return held_object_or_handle(value);
     }
 }
 

@@ -74,6 +74,7 @@ bool host_enter(void) {
         apply_method->ml_meth = apply_takes_keywords() ? (PyCFunction)(void (*)(void))diverted_apply
                                                        : diverted_positional_apply;
         tracking->get = diverted_tracking;
+        reading_divert();
     }
     callbacks++;
     own_callbacks++;
@@ -85,6 +86,7 @@ void host_leave(void) {
     if (--callbacks > 0 || !apply_method)
         return;
     indexing_restore();
+    reading_restore();
     apply_method->ml_meth = own_method;
     tracking->get = own_tracking;
     if (own_print)
@@ -101,6 +103,8 @@ PyObject *host_set_hooks(PyObject *module, PyObject *args) {
     if (callbacks > 0 || (method->ml_flags & ~METH_KEYWORDS) != (METH_CLASS | METH_VARARGS))
         return PyErr_Format(PyExc_ImportError,
                             "Batchlift cannot serve this torch's autograd.Function.apply");
+    if (!reading_start(PyDescr_TYPE(requires_grad)))
+        return NULL;
     apply_method = method;
     tracking = ((PyGetSetDescrObject *)requires_grad)->d_getset;
     own_tracking = tracking->get;

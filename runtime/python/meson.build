@@ -15,6 +15,7 @@ if python_dep.found()
         'host.c',
         'indexing.c',
         'module.c',
+        'reading.c',
     )
     subdir('batchlift')
 endif

@@ -38,5 +38,8 @@ bool host_enter(void);
 void host_leave(void);
 bool indexing_divert(void);
 void indexing_restore(void);
+bool reading_start(PyTypeObject *tensor_base);
+void reading_divert(void);
+void reading_restore(void);
 
 #endif

@@ -87,6 +87,10 @@ static bl_value classified(bl_value error, shim_failure failure, size_t cause) {
     return error;
 }
 
+bl_value with_failure_class(bl_value error, shim_failure failure) {
+    return classified(error, failure, 0);
+}
+
 bl_value fail_within(bl_value error, const char *format, ...) {
     va_list args;
     va_start(args, format);

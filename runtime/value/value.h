@@ -30,6 +30,9 @@ bl_value fail_at(bl_value error, const char *place);
 /* The class of exception that a C++ or Python host should see for an error. */
 shim_failure failure_class(bl_value error);
 
+/* A new error, given another class. */
+bl_value with_failure_class(bl_value error, shim_failure failure);
+
 /* The failure of the last shim call on this thread. */
 bl_value fail_from_shim(void);
 

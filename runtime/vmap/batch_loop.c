@@ -1,4 +1,5 @@
 /* The last resort: the op on each example, stacked. */
+#include "dispatch/host.h"
 #include "dispatch/random.h"
 #include "value/tree.h"
 #include "vmap/batch_level.h"
@@ -20,6 +21,7 @@ static bl_value pick_example(bl_value leaf, void *context) {
 }
 
 static bl_value run_example(const batch_call *c, int64_t index) {
+    TRY(check_interrupt());
     bl_value args[OP_MAX_ARGS] = {0};
     for (int i = 0; i < c->op->param_count; i++)
         TRY(args[i] = tree_map(c->given[i], pick_example, &(example_pick){&c->level->base, index}));

@@ -1,5 +1,6 @@
 #include "vmap/chunks.h"
 
+#include "dispatch/host.h"
 #include "value/tree.h"
 
 #include <batchlift/ops.h>
@@ -18,6 +19,7 @@ static bl_value take_chunk(bl_value leaf, bl_value entry, const tree_path *path,
 static bl_value next_chunk(void *context, bl_value so_far) {
     progress *run = context;
     chunking *job = &run->job;
+    TRY(check_interrupt());
     job->start += job->length;
     int64_t left = job->size - job->start;
     job->is_last = run->chunks_left == 1;

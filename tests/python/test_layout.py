@@ -22,7 +22,7 @@ BUILDS_ON = {
     "io": ["dispatch"],
     "onnx": ["graph", "autodiff", "io"],
     "generate": ["value"],
-    "python": ["aten"],
+    "python": ["dispatch"],
     "include": [],
 }
 RUNTIME = ROOT / "runtime"

@@ -39,7 +39,7 @@ static void assert_matches(bl_value loss, bl_value args) {
 /* How the first parameter's gradient is handled. */
 static gradient_method method_for(bl_value loss, bl_value args) {
     bl_value example = BL_TUPLE(bl_at(args, 0), bl_select(bl_at(args, 1), 0, 0));
-    bl_value made = recipe_new(loss, example);
+    bl_value made = recipe_new(loss, example, NULL);
     assert_ok(made);
     return recipe_of(made)->gradients[0].method;
 }
@@ -356,8 +356,9 @@ TEST(misuse_is_named) {
 
 TEST_ROUNDS(the_benchmark_models_have_recipes, WORKLOAD_COUNT) {
     bl_value args = workloads[_i].draw(1);
-    bl_value made = recipe_new(FN(workloads[_i].loss),
-                               BL_TUPLE(ARG(0), bl_select(ARG(1), 0, 0), bl_select(ARG(2), 0, 0)));
+    bl_value made =
+        recipe_new(FN(workloads[_i].loss),
+                   BL_TUPLE(ARG(0), bl_select(ARG(1), 0, 0), bl_select(ARG(2), 0, 0)), NULL);
     assert_ok(made);
     /* The weight of the last dense layer. */
     ck_assert_int_eq(recipe_of(made)->gradients[recipe_of(made)->count - 2].term_count, 1);

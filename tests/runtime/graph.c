@@ -3,7 +3,7 @@
 #include "tests/support/support.h"
 
 static const graph *recorded(bl_value f, bl_value args) {
-    bl_value object = graph_record(f, args, NULL);
+    bl_value object = graph_record(FOR_REPLAY, f, args, NULL);
     assert_ok(object);
     return graph_of(object);
 }
@@ -53,7 +53,7 @@ static bl_value square_norms(graph *g, void *unused) {
 }
 
 TEST(a_graph_can_be_extended) {
-    graph *g = graph_of(graph_record(bl_op("tanh"), BL_TUPLE(RANDOM(2, 2)), NULL));
+    graph *g = graph_of(graph_record(FOR_REPLAY, bl_op("tanh"), BL_TUPLE(RANDOM(2, 2)), NULL));
     assert_ok(graph_set_outputs(g, graph_extend(g, square_norms, NULL)));
     assert_close(graph_run(g, BL_TUPLE(f64("[[1, 2], [3, 4]]"))), f64("[5, 25]"));
     ck_assert(!lists(g, "tanh"));
@@ -84,7 +84,7 @@ static size_t calls_of(const graph *g, const char *name) {
 }
 
 static graph *simplified(bl_value f, bl_value args) {
-    graph *g = graph_of(graph_record(f, args, NULL));
+    graph *g = graph_of(graph_record(FOR_REPLAY, f, args, NULL));
     assert_ok(graph_simplify(g));
     assert_close(graph_run(g, args), bl_apply(f, args));
     return g;
@@ -134,7 +134,7 @@ FUNCTION(draws_twice) {
 }
 
 TEST(draws_are_not_merged) {
-    graph *g = graph_of(graph_record(FN(draws_twice), BL_TUPLE(RANDOM(3)), NULL));
+    graph *g = graph_of(graph_record(FOR_REPLAY, FN(draws_twice), BL_TUPLE(RANDOM(3)), NULL));
     assert_ok(graph_simplify(g));
     ck_assert_uint_eq(calls_of(g, "rand_like"), 2);
 }

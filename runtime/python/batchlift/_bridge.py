@@ -1,7 +1,7 @@
 """Carries torch's pytrees through the library, whose trees are tuples and string-keyed dicts.
 
 Any other node becomes a dict of its children, led by a tag that names its kind and holds no leaf:
-`[a, b]` is `{"<list 1>": (), "0": a, "1": b}`. So the structure travels with the values, and no
+`[a, b]` is `{"<list 1>": (), "0": a, "1": b}`. So the structure goes with the values, and no
 binding has to know how a transform arranges its results.
 """
 
@@ -24,6 +24,21 @@ def _is_plain_key(key: Any) -> bool:
     return type(key) is str and key.isprintable() and not key.startswith("<")
 
 
+def _identical(a: Any, b: Any) -> bool:
+    """Stricter than ==, for which 1, 1.0 and True are one key."""
+    if a is b or type(a) is not type(b) or torch.is_tensor(a):
+        return a is b
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_identical, a, b))
+    return bool(a == b) and (
+        type(a) is str or type(a).__repr__ is object.__repr__ or repr(a) == repr(b)
+    )
+
+
+class _Constant:
+    """The type of a node that has no children, and stands for its context."""
+
+
 class _Kind:
     """A pytree node without its children."""
 
@@ -41,7 +56,7 @@ class _Kind:
     def of(cls, node_type: Any, context: Any) -> "_Kind":
         with cls._lock:
             for kind in cls._by_tag.values():
-                if kind.node_type is node_type and kind.context == context:
+                if kind.node_type is node_type and _identical(kind.context, context):
                     return kind
             return cls(node_type, context)
 
@@ -79,12 +94,22 @@ class Bridge:
             return {key: self.lower(child, depth) for key, child in tree.items()}
         node_type = pytree._get_node_type(tree)
         if node_type not in pytree.SUPPORTED_NODES:
-            return tree
+            return self.lower_object(tree)
         children, context = pytree.SUPPORTED_NODES[node_type].flatten_fn(tree)
         kind = _LIST if node_type is list else _Kind.of(node_type, context)
         self._kinds.add(kind)
         lowered = [self.lower(child, depth) for child in children]
         return {kind.tag: (), **dict(zip(kind.labels(len(lowered)), lowered, strict=True))}
+
+    def lower_object(self, leaf: Any) -> Any:
+        """A leaf of any but the usual types."""
+        return leaf
+
+    def lower_constant(self, leaf: Any) -> Any:
+        """An immutable object as a part of the tree's structure."""
+        kind = _Kind.of(_Constant, leaf)
+        self._kinds.add(kind)
+        return {kind.tag: ()}
 
     def lift(self, tree: Any) -> Any:
         """The inverse of `lower`. A function of the library becomes one of pytrees."""
@@ -98,6 +123,8 @@ class Bridge:
         kind = _Kind.tagged(next(iter(tree), ""))
         if kind is None:
             return {key: self.lift(child) for key, child in tree.items()}
+        if kind.node_type is _Constant:
+            return kind.context
         children = [self.lift(child) for child in tree.values()][1:]
         return pytree.SUPPORTED_NODES[kind.node_type].unflatten_fn(children, kind.context)
 
@@ -126,22 +153,4 @@ def transformed(name: str, func: Callable[..., Any], *options: Any) -> Callable[
         bridge = Bridge()
         return bridge.call(name, bridge.callback(func, **kwargs), *options)(*args)
 
-    return call
-
-
-def lasting(name: str, func: Callable[..., Any], *options: Any) -> Callable[..., Any]:
-    """Like `transformed`, for a function of the library that remembers things between calls."""
-    if not callable(func):
-        raise TypeError(f"{name} takes a function, not {type(func).__name__}")
-    bridge = Bridge()
-    callback = bridge.callback(func)
-    # The library holds `func` weakly, so that the garbage collector sees all that keeps it alive.
-    weak = weakref.proxy(callback)
-    handle = _native.functions[name](lambda *args: weak(*args), *options)
-
-    @functools.wraps(func, updated=())
-    def call(*args: Any) -> Any:
-        return bridge.apply(handle, *args)
-
-    vars(call)["_callback"] = callback
     return call

@@ -1,7 +1,7 @@
 """Norms and clipped sums of per-example gradients."""
 
-from ._bridge import lasting
 from ._settings import RANDOMNESSES, choice
+from ._surroundings import lasting
 from ._transforms import Function, _chunks
 
 

@@ -1,12 +1,40 @@
 """compile: record a function once, and replay an optimised plan of it."""
 
+import enum
 import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from . import _native
 from ._bridge import Bridge
+from ._surroundings import Watched, is_recording
+
+_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, enum.Enum)
+
+
+class _CannotReplayError(Exception):
+    pass
+
+
+class _Arguments(Bridge):
+    def lower_object(self, leaf: Any) -> Any:
+        if isinstance(leaf, _CONSTANTS):
+            return self.lower_constant(leaf)
+        if type(leaf) is not complex:
+            raise _CannotReplayError(f"an argument is of the class {type(leaf).__name__}")
+        return leaf
+
+
+class _Results(Bridge):
+    def lower_object(self, leaf: Any) -> Any:
+        if isinstance(leaf, _CONSTANTS):
+            return self.lower_constant(leaf)
+        if torch.is_tensor(leaf) and is_recording():  # it would lose its class, even in this call
+            raise _CannotReplayError(f"a result is of the class {type(leaf).__name__}")
+        return leaf
 
 
 class Compiled:
@@ -14,19 +42,28 @@ class Compiled:
 
     def __init__(self, func: Callable[..., Any], cache_size: int) -> None:
         functools.update_wrapper(self, func, updated=())
-        self._func = func
-        self._bridge = Bridge()
+        self._func, self._watched = func, Watched(func)
+        self._arguments, self._results = _Arguments(), _Results()
         # The garbage collector cannot see through the library's function, so a strong reference
         # from there would never free a model that holds its own compiled method.
         this = weakref.proxy(self)
         self._handle = _native.functions["compile"](lambda *args: this._run(*args), cache_size)
 
+    def _lower(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        return self._watched.labelled(self._arguments.lower((args, kwargs)))
+
     def _run(self, *lowered: Any) -> Any:
-        args, kwargs = self._bridge.lift(lowered)
-        return self._bridge.lower(self._func(*args, **kwargs))
+        args, kwargs = self._arguments.lift(Watched.unlabelled(lowered))
+        return self._results.lower(self._watched(*args, **kwargs))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._bridge.apply(self._handle, args, kwargs)
+        try:
+            lowered = self._lower(args, kwargs)
+        except _CannotReplayError:
+            lowered = None
+        if lowered is None:
+            return self._func(*args, **kwargs)
+        return self._results.lift(self._handle(*lowered))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
@@ -38,7 +75,10 @@ class Compiled:
 
         Calls the function on them if it has not met such arguments yet.
         """
-        lowered = self._bridge.lower((args, kwargs))
+        try:
+            lowered = self._lower(args, kwargs)
+        except _CannotReplayError as reason:
+            return f"runs eagerly: {reason}"
         return str(_native.functions["plan_of"](self._handle, lowered))
 
 
@@ -46,8 +86,9 @@ def compile(func: Callable[..., Any], *, cache_size: int | None = None) -> Compi
     """The function that gives what `func` gives, from a plan recorded for each kind of arguments.
 
     A replay does not run `func`, so pass what changes as arguments. It does see in-place updates
-    to the tensors that `func` captured. `func` itself runs when autograd tracks one of its
-    tensors, or when an argument is anything but a pytree of tensors, numbers, strings and None.
+    to the tensors that `func` captured, and a module's `train()` and `eval()`. `func` itself runs
+    when autograd tracks one of its tensors, when it keeps state or draws random numbers in Python,
+    or when an argument is an object that may change.
     `cache_size` is how many plans are kept, 256 by default.
     """
     if not callable(func):

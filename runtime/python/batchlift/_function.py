@@ -2,7 +2,7 @@
 
 `forward` runs once, where it was called, on constants. Its results then pass through an identity
 whose rules are the class's `backward` and `jvp`. The rules run at other levels, where the caller's
-tensors mean nothing, so each tensor in `ctx` travels as an argument or a result of that identity.
+tensors mean nothing, so each tensor in `ctx` is passed as an argument or a result of that identity.
 """
 
 import inspect

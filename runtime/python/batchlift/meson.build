@@ -14,7 +14,9 @@ package_files = [
     '_indexing.py',
     '_libtorch.py',
     '_native.pyi',
+    '_reachable.py',
     '_settings.py',
+    '_surroundings.py',
     '_transforms.py',
     'py.typed',
 ]

@@ -1,6 +1,6 @@
 /* Signatures: all that something kept for a call depends on, as words. */
-#ifndef COMPILE_SIGNATURE_H
-#define COMPILE_SIGNATURE_H
+#ifndef GRAPH_SIGNATURE_H
+#define GRAPH_SIGNATURE_H
 
 #include "value/value.h"
 
@@ -22,6 +22,9 @@ typedef enum tensor_detail {
 void signature_add_word(signature *key, uint64_t word);
 void signature_add_text(signature *key, const char *text);
 void signature_add_tree(signature *key, bl_value tree, tensor_detail detail);
+
+/* A plain tensor's outline and elements. Returns none or an error. */
+bl_value signature_add_contents(signature *key, bl_value tensor);
 
 /* Fills `key` by `add`, and again in the scope's memory if its room was too small. Returns none or
  * an error. */

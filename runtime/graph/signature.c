@@ -1,8 +1,10 @@
-#include "compile/signature.h"
+#include "graph/signature.h"
 
 #include "aten/direct.h"
+#include "dispatch/dispatch.h"
 #include "value/tensor.h"
 
+#include <batchlift/ops.h>
 #include <string.h>
 
 void signature_add_word(signature *key, uint64_t word) {
@@ -70,6 +72,23 @@ void signature_add_tree(signature *key, bl_value tree, tensor_detail detail) {
     } else {
         signature_add_word(key, kind == BL_KIND_INT ? (uint64_t)bl_as_int(tree) : tree.bits);
     }
+}
+
+static bl_value in_host_memory(void *tensor) {
+    bl_value x = *(bl_value *)tensor;
+    return bl_contiguous(bl_resolve_neg(bl_resolve_conj(bl_to(x, "cpu", bl_dtype_of(x)))));
+}
+
+bl_value signature_add_contents(signature *key, bl_value tensor) {
+    add_tensor(key, tensor, OUTLINE);
+    if (!shim_storage_identity(tensor_of(tensor)) || meta_of(tensor).device_type == SHIM_META)
+        return BL_NONE;
+    TRY(tensor = run_unseen(in_host_memory, &tensor));
+    const void *data;
+    if (!shim_const_data(tensor_of(tensor), &data))
+        return fail_from_shim();
+    add_bytes(key, data, (size_t)bl_numel(tensor) * (size_t)dtype_size(tensor));
+    return BL_NONE;
 }
 
 bl_value signature_read(signature *key, void (*add)(signature *key, bl_value args), bl_value args) {

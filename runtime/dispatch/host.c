@@ -1,0 +1,36 @@
+#include "dispatch/host.h"
+
+#include "dispatch/level.h"
+
+static const host_hooks *_Atomic host;
+
+void bl_host_set_hooks_(const host_hooks *hooks) {
+    host = hooks;
+}
+
+bl_value check_interrupt(void) {
+    const host_hooks *hooks = host;
+    return hooks ? hooks->check_interrupt() : BL_NONE;
+}
+
+bool collect_garbage(int effort) {
+    const host_hooks *hooks = host;
+    return hooks && hooks->collect_garbage(effort);
+}
+
+bool bl_host_is_recording_(void) {
+    return current_recording() != NULL;
+}
+
+void bl_host_note_unseen_(const char *reason) {
+    recording_level *recording = current_recording();
+    if (recording && is_none(recording->unseen))
+        recording->unseen = value_retain(bl_string(reason));
+}
+
+void bl_host_note_read_(void) {
+    shim_modes modes = shim_get_modes(), intercepting = modes;
+    shim_modes_intercept(&intercepting);
+    if (modes.excluded != intercepting.excluded)
+        bl_host_note_unseen_("the function reads a tensor's elements on the host");
+}

@@ -1,0 +1,35 @@
+/* What a host with an interpreter of its own, such as Python, does for the runtime and tells it.
+ *
+ * The functions that end in an underscore are exported for the language modules, which are built
+ * together with the library. They are no part of the public API.
+ */
+#ifndef DISPATCH_HOST_H
+#define DISPATCH_HOST_H
+
+#include <batchlift/value.h>
+
+typedef struct host_hooks {
+    /* None, or the error with which the thread's call must end, as after Ctrl-C. */
+    bl_value (*check_interrupt)(void);
+    /* Frees unreachable objects, and looks further as `effort` rises from 0. False if it cannot. */
+    bool (*collect_garbage)(int effort);
+} host_hooks;
+
+/* `hooks` must last until they are replaced. NULL removes them. */
+BL_API void bl_host_set_hooks_(const host_hooks *hooks);
+
+/* Whether the ops of this thread are being recorded. */
+BL_API bool bl_host_is_recording_(void);
+
+/* Tells this thread's recording, if any, that the function depends on more than it can see. */
+BL_API void bl_host_note_unseen_(const char *reason);
+
+/* Comes before the host reads a tensor's element, which libtorch may keep from the dispatcher. */
+BL_API void bl_host_note_read_(void);
+
+/* Long work calls this between its steps. It is cheap. Returns none or an error. */
+bl_value check_interrupt(void);
+
+bool collect_garbage(int effort);
+
+#endif
