@@ -30,6 +30,7 @@ coverage_sources = files(
     'trackers/checks.c',
     'trackers/compare.c',
     'trackers/derivatives/check.c',
+    'trackers/derivatives/compositions.c',
     'trackers/derivatives/hlo_ops.c',
     'trackers/derivatives/tracker.c',
     'trackers/draw.c',

@@ -17,7 +17,8 @@ typedef struct trial {
     const hlo_op *op;
     size_t count;
     char kinds[HLO_MAX_OPERANDS];
-    bl_value sources; /* a tuple of [EXAMPLES, ...] */
+    bl_value lists[HLO_MAX_OPERANDS]; /* the operands of kind '=', which ignore their sources */
+    bl_value sources;                 /* a tuple of [EXAMPLES, ...] */
 } trial;
 
 static bl_value draw_source(char kind, dims sizes) {
@@ -41,6 +42,10 @@ static bl_value draw_sources(trial *t) {
         for (char *end; *at >= '0' && *at <= '9'; at = end + (*end == ','))
             dims_append(&sizes, strtol(at, &end, 10));
         at += *at == ' ';
+        if (t->kinds[t->count] == '=') {
+            t->lists[t->count] = bl_tensor(BL_INT64, BL_TUPLE(sizes.count - 1), sizes.at + 1);
+            sizes.count = 1;
+        }
         sources[t->count] = draw_source(t->kinds[t->count], sizes);
     }
     return t->sources = bl_tuple(t->count, sources);
@@ -67,7 +72,8 @@ static bl_value evaluate(bl_value sources, void *context) {
     const trial *t = context;
     bl_value operands[HLO_MAX_OPERANDS];
     for (size_t k = 0; k < t->count; k++)
-        operands[k] = operand_from(t->kinds[k], bl_at(sources, k));
+        operands[k] =
+            t->kinds[k] == '=' ? t->lists[k] : operand_from(t->kinds[k], bl_at(sources, k));
     TRY(bl_seed(DRAW_SEED));
     return bl_tree_leaves(bl_call(bl_fn(t->op->run, NULL), t->count, operands));
 }

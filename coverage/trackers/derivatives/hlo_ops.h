@@ -16,7 +16,8 @@ typedef struct hlo_op {
     /* The operands x, y, z, u and v: for each a letter and its sizes, as in "r2,3 p3".
      *   r real          p positive       g greater than 1     f a fraction, between -1 and 1
      *   c complex       b bool           i integer            n integer from 0 to 3
-     *   s a symmetric positive definite matrix */
+     *   s a symmetric positive definite matrix
+     *   = a list of these very integers, which all examples share */
     const char *operands;
     const char *expression; /* the source text of `run` */
     bl_callback run;
