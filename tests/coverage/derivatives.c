@@ -80,28 +80,6 @@ static bl_value expression_of(const char *dialect, const char *name) {
 
 #define STABLE(name, ...) BL_CALL(expression_of("StableHLO", name), __VA_ARGS__)
 
-TEST(compositions_have_the_meaning_of_the_spec) {
-    assert_close(STABLE("RoundOp", f64("[-2.5, -0.4, 0.49999999999999994, 0.5, 4.5]")),
-                 f64("[-3, 0, 0, 1, 5]"));
-    assert_close(STABLE("RemainderOp", f64("[-7, 7]"), f64("[4, -4]")), f64("[-3, 3]"));
-    assert_close(
-        STABLE("ShiftRightLogicalOp", i64("[-1, -1, -1, -1, 12]"), i64("[0, 60, 64, 70, 2]")),
-        i64("[-1, 15, 0, 0, 3]"));
-    assert_close(STABLE("PadOp", f64("[1, 2, 3]"), f64("9")), f64("[9, 1, 9, 2, 9, 3, 9, 9]"));
-    bl_value rows = f64("[[1], [2], [3], [4]]");
-    assert_close(STABLE("DynamicSliceOp", rows, i64("7")), f64("[[3], [4]]"));
-    assert_close(STABLE("DynamicUpdateSliceOp", rows, f64("[[8], [9]]"), i64("-1")),
-                 f64("[[8], [9], [3], [4]]"));
-    assert_close(STABLE("CaseOp", i64("-1"), f64("0")), f64("1"));
-    assert_close(STABLE("SelectAndScatterOp", f64("[[0, 1, 5, 2, 3, 4, 0]]"), f64("[[1, 2, 4]]")),
-                 f64("[[0, 0, 3, 0, 0, 4, 0]]"));
-
-    bl_value x = f64("[0.7, 0.7, 0.7]");
-    assert_close(BL_CALL(expression_of("CHLO", "PolygammaOp"), i64("[0, 1, 2]"), x),
-                 bl_stack(BL_TUPLE(bl_digamma(f64("0.7")), bl_polygamma(1, f64("0.7")),
-                                   bl_polygamma(2, f64("0.7")))));
-}
-
 TEST(batch_norm_grad_is_the_pullback_of_training) {
     bl_value x = RANDOM(4, 2), scale = RANDOM(2), offset = RANDOM(2), cotangent = RANDOM(4, 2);
     bl_value training =

@@ -1,7 +1,8 @@
 """Compares the derivative tracker's rows with StableHLO's reference interpreter, from jaxlib.
 
 Each row runs in every kind of dtype that its op takes, with zeros of both signs, infinities, NaN,
-ties and indices out of range. It must agree, or give an error that its note accounts for.
+ties and indices out of range. It must agree, alone and under vmap, or give an error that its note
+accounts for. libtorch has few kernels for unsigned integers wider than a byte, and says so.
 """
 
 import sys
@@ -44,7 +45,8 @@ def module_text(program, results):
         uses = step.uses or range(len(program.operands))
         made = range(done, done := done + step.results)
         lines.append(
-            f'{", ".join(f"%y{i}" for i in made)} = "{step.op}"({", ".join(f"%x{i}" for i in uses)})'
+            f"{', '.join(f'%y{i}' for i in made)} ="
+            f' "{step.op}"({", ".join(f"%x{i}" for i in uses)})'
             f" {step.regions.replace('SCALAR', scalar)} {{{step.attributes}}}"
             f" : ({', '.join(type_of(program.operands[i]) for i in uses)})"
             f" -> ({', '.join(type_of(results[i]) for i in made)})"
@@ -53,7 +55,9 @@ def module_text(program, results):
         ops = ("real", "imag") if np.iscomplexobj(result) else ("convert",)
         for op, part in zip(ops, plain_parts(result), strict=True):
             outputs.append((f"%{op}{i}", type_of(part)))
-            lines.append(f'%{op}{i} = "stablehlo.{op}"(%y{i}) : ({type_of(result)}) -> {type_of(part)}')
+            lines.append(
+                f'%{op}{i} = "stablehlo.{op}"(%y{i}) : ({type_of(result)}) -> {type_of(part)}'
+            )
     names, kinds = (", ".join(column) for column in zip(*outputs, strict=True))
     lines.append(f"return {names} : {kinds}")
     return f"func.func @main({', '.join(inputs)}) -> ({kinds}) {{\n" + "\n".join(lines) + "\n}"
@@ -67,7 +71,9 @@ def interpret(program, results):
     inputs = [ir.DenseElementsAttr.get(x, signless=x.dtype.kind != "u") for x in plain]
     found = map(np.array, stablehlo.eval_module(module, inputs))
     return [
-        joined(next(found), next(found)) if np.iscomplexobj(like) else next(found).astype(like.dtype)
+        joined(next(found), next(found))
+        if np.iscomplexobj(like)
+        else next(found).astype(like.dtype)
         for like in results[: sum(step.results for step in program.steps)]
     ]
 
@@ -75,6 +81,7 @@ def interpret(program, results):
 def difference(program, results, note):
     if isinstance(results, str):
         admitted = program.dtype.kind in ADMISSIONS and ADMISSIONS[program.dtype.kind] in note
+        admitted |= program.dtype == "uint32" and "not implemented for 'UInt32'" in results
         return None if admitted else results.splitlines()[0]
     for i, (got, expected) in enumerate(zip(results, interpret(program, results), strict=False)):
         tolerance = 0
@@ -90,13 +97,16 @@ def difference(program, results, note):
 def main():
     rows, cases = all_rows(), list(programs())
     stablehlo.register_stablehlo_passes()
-    outcomes = run_rows([(case.row, case.operands) for case in cases])
+    given = [(case.row, case.operands) for case in cases]
+    outcomes, batched = run_rows(given, vmap=False), run_rows(given, vmap=True)
     failures = 0
     with mlir.make_ir_context(), ir.Location.unknown(), np.errstate(all="ignore"):
-        for case, results in zip(cases, outcomes, strict=True):
-            if found := difference(case, results, rows[case.row].get("reason", "")):
-                print(f"{case.row}, {case.dtype}: {found}", flush=True)
-                failures += 1
+        for case, *runs in zip(cases, outcomes, batched, strict=True):
+            for how, results in zip(("alone", "under vmap"), runs, strict=True):
+                if found := difference(case, results, rows[case.row].get("reason", "")):
+                    print(f"{case.row}, {case.dtype}, {how}: {found}", flush=True)
+                    failures += 1
+                    break
     refused = sum(isinstance(results, str) for results in outcomes)
     tried = {case.row for case in cases}
     print(f"{len(cases)} cases of {len(tried)} rows: {failures} differ, {refused} are refused")

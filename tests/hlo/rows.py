@@ -30,7 +30,7 @@ def joined(real, imag):
     return array
 
 
-def run_rows(cases):
+def run_rows(cases, vmap):
     """For each (row, operands), the list of its results or the text of its error."""
     tensors = {
         f"{case}.{position}{suffix}": part
@@ -41,14 +41,17 @@ def run_rows(cases):
     with tempfile.TemporaryDirectory() as folder:
         paths = [f"{folder}/operands", f"{folder}/results"]
         save_file(tensors, paths[0], {str(case): row for case, (row, _) in enumerate(cases)})
-        subprocess.run(["run-hlo-rows", *paths], check=True)
+        subprocess.run(["run-hlo-rows", *paths, *["--vmap"] * vmap], check=True)
         with safe_open(paths[1], "np") as file:
             found = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             errors = file.metadata() or {}
 
     def results(case):
         names = itertools.takewhile(found.__contains__, (f"{case}.{i}" for i in itertools.count()))
-        return [joined(found[n], found[f"{n}.imag"]) if f"{n}.imag" in found else found[n] for n in names]
+        return [
+            joined(found[n], found[f"{n}.imag"]) if f"{n}.imag" in found else found[n]
+            for n in names
+        ]
 
     return [errors.get(str(case)) or results(case) for case in range(len(cases))]
 

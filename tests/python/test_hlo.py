@@ -9,13 +9,14 @@ import torch
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "hlo"))
 
-from examples import EXAMPLES
 from rows import all_rows, mismatches, run_rows
+from spec_values import EXAMPLES
 
 
-@pytest.fixture(scope="module")
-def results():
-    return run_rows([(example.row, example.operands) for example in EXAMPLES])
+@pytest.fixture(scope="module", params=["plain", "vmap"])
+def results(request):
+    cases = [(example.row, example.operands) for example in EXAMPLES]
+    return run_rows(cases, vmap=request.param == "vmap")
 
 
 def test_every_row_has_an_example():

@@ -53,12 +53,15 @@ bl_value shift_right_logical(bl_value x, bl_value count) {
     return bl_view(bl_bitwise_xor(bl_bitwise_right_shift(bits, n), copies), bl_dtype_of(x));
 }
 
+bl_value zeta(bl_value x, bl_value q) {
+    return bl_where(bl_logical_and(bl_gt(x, 1), bl_isposinf(q)), 0, bl_special_zeta(x, q));
+}
+
 /* Digamma, or (-1)^(n + 1) n! zeta(n + 1, x). */
 bl_value polygamma(bl_value n, bl_value x) {
     bl_value order = cast(bl_add(bl_clamp_min(n, 1), 1), x);
     bl_value factor = bl_mul(bl_pow(-1, order), bl_exp(bl_lgamma(order)));
-    bl_value result =
-        bl_where(bl_eq(n, 0), bl_digamma(x), bl_mul(factor, bl_special_zeta(order, x)));
+    bl_value result = bl_where(bl_eq(n, 0), bl_digamma(x), bl_mul(factor, zeta(order, x)));
     return bl_where(bl_eq(n, bl_abs(bl_floor(n))), result, (double)NAN);
 }
 

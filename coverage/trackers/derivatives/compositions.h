@@ -21,6 +21,7 @@ bl_value total_order(bl_value x);
 bl_value shift_right_arithmetic(bl_value x, bl_value count);
 bl_value shift_right_logical(bl_value x, bl_value count);
 
+bl_value zeta(bl_value x, bl_value q);      /* 0 for an infinite q, where libtorch has NaN */
 bl_value polygamma(bl_value n, bl_value x); /* NaN unless n is whole and not negative */
 
 /* Batch norm, with the features in dim 1 of [N, C] --------------------------------------------- */

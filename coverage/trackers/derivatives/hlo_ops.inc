@@ -1,15 +1,15 @@
 /* The rows of the derivative tracker. hlo_ops.h explains the operands and the options.
- * An op's attributes are, where they can be, those of its example in the StableHLO spec. */
+ * An op's attributes are, where they can be, those of its example in the StableHLO spec, whose
+ * values tests/hlo holds each row to. */
 #define NO_TOKENS "Batchlift has no tokens: effects happen in the order of the calls"
 #define HOST_IO "input and output are the host program's, and have no derivative"
 #define SAME_SIZES .note = "sizes are read on the host, so they are the same for all examples"
 #define OTHER_LAYOUTS .note = "other dimension numbers need a permute or a reshape"
 #define QUANTISED .note = "a quantised tensor is three: its int8 elements, scales and zero points"
 #define ONE_GROUP .note = "all replicas are one group"
-#define SOME_REDUCTIONS .note = "all replicas are one group; other reductions follow an all_gather"
 #define NOT_COMPLEX .note = "not for complex numbers"
 #define NOT_BOOL .note = "not for bools"
-#define POLES .note = "at a pole it has libtorch's infinity or NaN, not always CHLO's"
+#define SERIES .note = "at a pole it has libtorch's infinity or NaN; for a negative y, its terms can cancel"
 #define COMPARISONS .note = "the last is by the total order; complex numbers have only eq and ne"
 
 GROUP("StableHLO", NULL)
@@ -19,7 +19,9 @@ ABSENT("AfterAllOp", NO_TOKENS)
 COLLECTIVE("AllGatherOp", "r2,2", bl_cat(bl_unbind(bl_all_gather(x, "i")), 1),
            bl_expand(bl_cat(bl_unbind(x), 1), BL_TUPLE(3, 2, 6)), ONE_GROUP)
 COLLECTIVE("AllReduceOp", "r2", BL_TUPLE(cast(bl_axis_sum(x, "i"), x), bl_axis_max(x, "i")),
-           BL_TUPLE(bl_expand_as(bl_sum(x, 0), x), bl_expand_as(bl_amax(x, 0), x)), SOME_REDUCTIONS)
+           BL_TUPLE(bl_expand_as(bl_sum(x, 0), x), bl_expand_as(bl_amax(x, 0), x)),
+           .note = "all replicas are one group; the maximum of -0 and +0 is either, and complex numbers have none; "
+                   "other reductions follow an all_gather")
 COLLECTIVE("AllToAllOp", "r2,6", bl_flatten(bl_all_to_all(split_columns(x), "i"), 0, 1),
            bl_flatten(bl_stack(bl_chunk(x, 3, 2)), 1, 2), ONE_GROUP)
 OP("AndOp", "i3 i3", bl_bitwise_and(x, y))
@@ -113,7 +115,8 @@ OP_WITH("ReduceOp", "r2,3 r",
 OP_WITH("ReducePrecisionOp", "r3", bl_reduce_precision(x, 6, 22), .rounds = true,
         .note = "as for a cast, the derivative is 1")
 COLLECTIVE("ReduceScatterOp", "r2,6", cast(bl_reduce_scatter(split_columns(x), "i"), x),
-           bl_stack(bl_chunk(bl_sum(x, 0), 3, 1)), SOME_REDUCTIONS)
+           bl_stack(bl_chunk(bl_sum(x, 0), 3, 1)),
+           .note = "all replicas are one group; other reductions than the sum follow an all_gather")
 OP_WITH("ReduceWindowOp", "r5,2 r",
         bl_add(y, cast(bl_sum(bl_slice(bl_unfold(pad(x, y, BL_TUPLE(2, 0), BL_TUPLE(1, 0), BL_TUPLE(1, 0)), 0, 4, 4),
           -1, 0, 4, 3), -1), x)),
@@ -132,7 +135,8 @@ OP("RoundNearestEvenOp", "r3", bl_round(x))
 OP("RsqrtOp", "p3", bl_rsqrt(x))
 OP_WITH("ScatterOp", "r3,4,2 n2,3,2 r2,3,2,2",
         BL_TUPLE(scatter(x, y, z, "sum"), scatter(x, y, z, "prod"), scatter(x, y, z, "amax")),
-        .note = "by sum or product or, unless complex, minimum or maximum; a window spans the last dim")
+        .note = "by sum or product or, unless complex, minimum or maximum, which take -0 and +0 as equal; "
+                "a window spans the last dim")
 OP("SelectOp", "b3 r3 r3", bl_where(x, y, z))
 OP_WITH("SelectAndScatterOp", "r4,2 r2,2 r", select_and_scatter(x, y, z),
         .note = "selects the first maximum, or the first NaN, and adds; not for bools or complex numbers")
@@ -175,14 +179,14 @@ OP_WITH("BroadcastMaxOp", "r2,1 r3", maximum(x, y), NOT_COMPLEX)
 OP_WITH("BroadcastMinOp", "r2,1 r3", minimum(x, y), NOT_COMPLEX)
 OP("BroadcastMulOp", "r2,1 r3", bl_mul(x, y))
 OP("BroadcastNextAfterOp", "r2,1 r3", bl_nextafter(x, y))
-OP_WITH("BroadcastPolygammaOp", "n2,1 p3", polygamma(x, y), POLES)
+OP_WITH("BroadcastPolygammaOp", "n2,1 p3", polygamma(x, y), SERIES)
 OP("BroadcastPowOp", "p2,1 r3", bl_pow(x, y))
 OP_WITH("BroadcastRemOp", "r2,1 p3", bl_fmod(x, y), NOT_COMPLEX)
 OP("BroadcastShiftLeftOp", "i2,1 n3", bl_bitwise_left_shift(x, y))
 OP("BroadcastShiftRightArithmeticOp", "i2,1 n3", shift_right_arithmetic(x, y))
 OP("BroadcastShiftRightLogicalOp", "i2,1 n3", shift_right_logical(x, y))
 OP("BroadcastSubOp", "r2,1 r3", bl_sub(x, y))
-OP_WITH("BroadcastZetaOp", "g2,1 p3", bl_special_zeta(x, y), POLES)
+OP_WITH("BroadcastZetaOp", "g2,1 p3", zeta(x, y), SERIES)
 
 GROUP("CHLO", "Binary Logical Element-wise Operations")
 OP("BroadcastAndOp", "b2,1 b3", bl_bitwise_and(x, y))
@@ -191,8 +195,8 @@ OP("BroadcastXorOp", "b2,1 b3", bl_bitwise_xor(x, y))
 
 GROUP("CHLO", "Non-broadcasting Binary Operations")
 OP("NextAfterOp", "r3 r3", bl_nextafter(x, y))
-OP_WITH("PolygammaOp", "n4 p4", polygamma(x, y), POLES)
-OP_WITH("ZetaOp", "g3 p3", bl_special_zeta(x, y), POLES)
+OP_WITH("PolygammaOp", "n4 p4", polygamma(x, y), SERIES)
+OP_WITH("ZetaOp", "g3 p3", zeta(x, y), SERIES)
 
 GROUP("CHLO", NULL)
 OP("ComplexOp", "r2,1 r3", bl_complex(x, y))
@@ -211,7 +215,7 @@ OP("SinhOp", "r3", bl_sinh(x))
 OP("TanOp", "f3", bl_tan(x))
 OP("ConstantOp", "r", bl_tensor(BL_FLOAT32, BL_TUPLE(2, 2), (float[]){0, 1, 2, 3}))
 OP("ConstantLikeOp", "r3", bl_full_like(x, 1.5, BL_FLOAT32))
-OP_WITH("DigammaOp", "p3", bl_digamma(x), POLES)
+OP_WITH("DigammaOp", "p3", bl_digamma(x), .note = "at a pole it has libtorch's infinity or NaN")
 OP("ErfOp", "r3", bl_erf(x))
 OP("ErfInvOp", "f3", bl_erfinv(x))
 OP("ErfcOp", "r3", bl_erfc(x))
