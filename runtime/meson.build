@@ -81,6 +81,8 @@ runtime_sources = files(
     'dispatch/settings.c',
     'dispatch/start.c',
     'factors/clip.c',
+    'factors/norms.c',
+    'factors/outliers.c',
     'factors/pieces.c',
     'factors/recipe.c',
     'factors/terms.c',

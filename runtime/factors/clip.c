@@ -5,7 +5,7 @@
 #include "collectives/ranks.h"
 #include "compile/cache.h"
 #include "dispatch/dispatch.h"
-#include "factors/recipe.h"
+#include "factors/outliers.h"
 #include "value/tree.h"
 #include "vmap/chunks.h"
 
@@ -20,11 +20,15 @@
  * A GPU needs large chunks to keep it busy, so there one may take a share of the whole. */
 enum { CHUNK_BYTES = 32 << 20, CHUNK_BYTES_PER_PARAM_BYTE = 8, CHUNKS_PER_GPU = 32 };
 
+/* The rounding error of a sum grows with the number of terms that are added in turn. So chunks are
+ * limited, and the sum of a run of them goes to a total in double precision. */
+enum { MOST_IN_CPU_CHUNK = 1024, MOST_IN_GPU_CHUNK = 16384, CHUNKS_IN_RUN = 32 };
+
 enum { CACHE_SIZE = 64 };
 
 typedef struct clip_settings {
     bl_value name, loss, max_norm; /* which is none for grad_norms */
-    bl_value chunk_size, randomness, axis_name;
+    bl_value chunk_size, randomness, axis_name, float32_sum, record_each_call;
 } clip_settings;
 
 /* The function's state. The cache has a clip_way for each kind of example. */
@@ -32,13 +36,13 @@ typedef struct clipper {
     bl_value settings, cache;
 } clipper;
 
-/* A way to run chunks. Both functions take (params, a chunk's arguments...) and give a
- * chunk_result.
- */
+/* A way to run chunks. The functions take (params, a chunk's arguments...) and give a
+ * chunk_result. */
 typedef struct clip_way {
     bl_value recipe;  /* none where the loss itself is called */
-    bl_value careful; /* also copes with examples that are not finite */
-    bl_value quick;   /* none, or saves the passes that this takes */
+    bl_value careful; /* copes with outliers, and best where it can look at the examples */
+    /* None, or compiled: the same, and one that is right only if there is no outlier. */
+    bl_value planned, quick;
 } clip_way;
 
 /* The state of those functions. */
@@ -47,7 +51,8 @@ typedef struct chunk_job {
 } chunk_job;
 
 typedef struct chunk_result {
-    bl_value norms, norms_total, sums;
+    bl_value norms, sums;
+    bl_value outlier_count; /* from the quick function alone */
 } chunk_result;
 
 /* One chunk ------------------------------------------------------------------------------------ */
@@ -63,7 +68,16 @@ static bl_value mapped_after_first(bl_value args) {
     return in_dims ? with_items(args, in_dims) : OUT_OF_MEMORY;
 }
 
-/* Gives (norm, pieces). */
+/* Autocast is for the loss: it would round the sum's products to half precision. Gives the modes to
+ * put back. */
+static shim_modes stop_autocast(void) {
+    shim_modes saved = shim_get_modes(), modes = saved;
+    if (shim_modes_stop_autocast(&modes))
+        shim_set_modes(&modes);
+    return saved;
+}
+
+/* Gives (measures, pieces). */
 static bl_value run_example(bl_value state, bl_value args) {
     const recipe *how = recipe_of(UNPACK(chunk_job, state).recipe);
     bl_value params = bl_tree_leaves(items_of(args)[0]);
@@ -75,11 +89,10 @@ static bl_value run_example(bl_value state, bl_value args) {
     if (!pieces)
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < item_count(params); i++)
-        pieces[i] = how ? piece_of(&how->gradients[i], items_of(outputs)[i], items_of(params)[i])
-                        : items_of(outputs)[i];
+        pieces[i] =
+            piece_of(how ? &how->gradients[i] : NULL, items_of(outputs)[i], items_of(params)[i]);
     bl_value all = with_items(params, pieces);
-    return BL_TUPLE(norm_of_pieces(all, params),
-                    is_none(settings_of(state).max_norm) ? BL_NONE : all);
+    return BL_TUPLE(measure_pieces(all, params), all);
 }
 
 static bl_value run_examples(bl_value state, bl_value args) {
@@ -89,33 +102,50 @@ static bl_value run_examples(bl_value state, bl_value args) {
                     args);
 }
 
-/* Finding out whether all examples are finite would mean waiting for any other device. */
+/* Finding out whether there is an outlier would mean waiting for any other device. */
 static bool can_look_at(bl_value tensor) {
     return !level_current() && meta_of(tensor).device_type == SHIM_CPU;
+}
+
+static bl_value weighted_sums(bl_value pieces, bl_value params, bl_value weights, bl_value kept) {
+    bl_value *sums = scratch(item_count(params), sizeof *sums);
+    if (!sums)
+        return OUT_OF_MEMORY;
+    for (size_t i = 0; i < item_count(params); i++) {
+        bl_scope scope = bl_enter();
+        sums[i] =
+            bl_leave(scope, weighted_sum(bl_at(pieces, i), items_of(params)[i], weights, kept));
+    }
+    return with_items(params, sums);
+}
+
+/* `found` is what run_examples gave. */
+static bl_value clip_chunk(bl_value found, bl_value params, bl_value max_norm, bool careful) {
+    bl_value pieces = bl_at(found, 1);
+    measures measured = UNPACK(measures, bl_at(found, 0));
+    double most = is_none(max_norm) ? INFINITY : bl_as_float(max_norm);
+    weighing w = weigh(measured, params, most);
+    TRY(w.ordinary);
+    bool looks = careful && can_look_at(w.norms);
+    bool mends = looks && !bl_as_int(bl_all(w.ordinary));
+    bl_value kept = mends ? w.ordinary : careful && !looks ? w.usable : BL_NONE;
+    bl_value sums = is_none(max_norm) ? BL_EMPTY : weighted_sums(pieces, params, w.weights, kept);
+    if (mends)
+        TRY(add_outliers(pieces, params, w.ordinary, most, w.norms, sums));
+    if (careful)
+        return PACK(chunk_result, w.norms, sums, BL_NONE);
+    return PACK(chunk_result, measured.norm, sums,
+                bl_sum(bl_where(w.ordinary, 0, bl_ones_like(measured.norm))));
 }
 
 static bl_value run_chunk(bl_value state, bl_value args, bool careful) {
     bl_value found = run_examples(state, args), params = bl_tree_leaves(items_of(args)[0]);
     TRY(found);
     TRY(params);
-    bl_value norms = items_of(found)[0], max_norm = settings_of(state).max_norm;
-    if (is_none(max_norm))
-        return PACK(chunk_result, norms, BL_NONE, BL_EMPTY);
-    bl_value total = bl_sum(norms), kept = BL_NONE, usable = norms;
-    if (careful && (!can_look_at(total) || !isfinite(bl_as_float(total)))) {
-        kept = bl_isfinite(norms);
-        usable = bl_where(kept, norms, 0);
-    }
-    bl_value weights = bl_reciprocal(bl_clamp_min(bl_div(usable, max_norm), 1));
-    bl_value *sums = scratch(item_count(params), sizeof *sums);
-    if (!sums)
-        return OUT_OF_MEMORY;
-    for (size_t i = 0; i < item_count(params); i++) {
-        bl_scope scope = bl_enter();
-        bl_value pieces = bl_at(items_of(found)[1], i);
-        sums[i] = bl_leave(scope, weighted_sum(pieces, items_of(params)[i], weights, kept));
-    }
-    return PACK(chunk_result, norms, total, with_items(params, sums));
+    shim_modes saved = stop_autocast();
+    bl_value result = clip_chunk(found, params, settings_of(state).max_norm, careful);
+    shim_set_modes(&saved);
+    return result;
 }
 
 static bl_value run_quickly(bl_value state, bl_value args) {
@@ -129,9 +159,10 @@ static bl_value run_carefully(bl_value state, bl_value args) {
 static bl_value way_with(bl_value settings, bl_value recipe_or_none) {
     bl_value state = PACK(chunk_job, settings, recipe_or_none);
     bl_value careful = function_with_state(run_carefully, state);
-    if (is_none(recipe_or_none))
-        return PACK(clip_way, BL_NONE, careful, BL_NONE);
-    return PACK(clip_way, recipe_or_none, bl_compile(careful),
+    /* A plan that serves one call does not repay its making. */
+    if (is_none(recipe_or_none) || bl_as_int(UNPACK(clip_settings, settings).record_each_call))
+        return PACK(clip_way, recipe_or_none, careful, BL_NONE, BL_NONE);
+    return PACK(clip_way, recipe_or_none, careful, bl_compile(careful),
                 bl_compile(function_with_state(run_quickly, state)));
 }
 
@@ -154,19 +185,22 @@ static int64_t chunk_size_for(const batch *b, const recipe *how) {
         room = fmax(room, (double)shim_gpu_memory(first.device_index) / CHUNKS_PER_GPU);
     double most = (double)bl_as_int(b->settings.chunk_size);
     if (most == 0)
-        most = fmax(1, floor(room / (how ? how->example_bytes + 1 : param_bytes)));
+        most = fmin(fmax(1, floor(room / (how ? how->example_bytes + 1 : param_bytes))),
+                    first.device_type == SHIM_CPU ? MOST_IN_CPU_CHUNK : MOST_IN_GPU_CHUNK);
     if (bl_as_int(b->settings.randomness) == BL_RANDOMNESS_SAME && (!how || how->draws))
         return b->size;
     return (int64_t)fmin(most, (double)b->size);
 }
 
 static bl_value run_part(clip_way way, bl_value args) {
-    if (is_none(way.quick) || !can_look_at(bl_at(bl_tree_leaves(items_of(args)[0]), 0)))
+    if (is_none(way.quick))
         return bl_apply(way.careful, args);
+    if (!can_look_at(bl_at(bl_tree_leaves(items_of(args)[0]), 0)))
+        return bl_apply(way.planned, args);
     bl_value result = bl_apply(way.quick, args);
     TRY(result);
-    bl_value total = UNPACK(chunk_result, result).norms_total;
-    return is_none(total) || isfinite(bl_as_float(total)) ? result : bl_apply(way.careful, args);
+    bool right = bl_as_float(UNPACK(chunk_result, result).outlier_count) == 0;
+    return right ? result : bl_apply(way.careful, args);
 }
 
 typedef struct summing {
@@ -175,25 +209,48 @@ typedef struct summing {
     size_t count;
 } summing;
 
-static bl_value add_chunk(const chunking *job, bl_value args, bl_value sums) {
-    summing *run = job->context;
-    chunk_result more = UNPACK(chunk_result, run_part(run->way, args));
-    run->norms[run->count++] = value_retain(more.norms);
-    if (is_none(sums))
-        return more.sums;
-    return bl_tree_map(bl_op(level_current() ? "add.Tensor" : "add_.Tensor"),
-                       BL_TUPLE(sums, more.sums));
+/* Tuples of sums, or none: over the runs of chunks that have ended, and over the one at hand. */
+typedef struct partial_sums {
+    bl_value total, run;
+} partial_sums;
+
+static bl_value added(bl_value sums, bl_value more) {
+    if (is_none(sums) || is_none(more))
+        return is_none(sums) ? more : sums;
+    return bl_tree_map(bl_op(level_current() ? "add.Tensor" : "add_.Tensor"), BL_TUPLE(sums, more));
 }
 
-static bl_value in_dtype_of(bl_value pair, void *unused) {
+static bl_value widened(bl_value args, void *unused) {
     (void)unused;
-    return cast(bl_at(pair, 0), bl_at(pair, 1));
+    return in_double_precision(bl_at(args, 0));
+}
+
+static bl_value add_chunk(const chunking *job, bl_value args, bl_value so_far) {
+    summing *run = job->context;
+    bl_value result = run_part(run->way, args);
+    TRY(result);
+    chunk_result more = UNPACK(chunk_result, result);
+    run->norms[run->count++] = value_retain(more.norms);
+    partial_sums sums = UNPACK(partial_sums, so_far);
+    sums.run = added(sums.run, more.sums);
+    if (job->is_last)
+        return added(sums.total, sums.run);
+    if (run->count % CHUNKS_IN_RUN != 0)
+        return PACK(partial_sums, sums.total, sums.run);
+    sums.run = bl_tree_map(bl_fn(widened, NULL), BL_TUPLE(sums.run));
+    return PACK(partial_sums, added(sums.total, sums.run), BL_NONE);
+}
+
+/* Of (a sum, its parameter). */
+static bl_value in_result_dtype(bl_value pair, void *settings) {
+    bool wide = bl_as_int(((const clip_settings *)settings)->float32_sum);
+    return cast(bl_at(pair, 0), wide ? summing_dtype(bl_at(pair, 1)) : bl_at(pair, 1));
 }
 
 static bl_value results(const batch *b, bl_value sums, bl_value norms) {
     if (is_none(b->settings.max_norm))
         return norms;
-    sums = bl_tree_map(bl_fn(in_dtype_of, NULL), BL_TUPLE(sums, b->params));
+    sums = bl_tree_map(bl_fn(in_result_dtype, (void *)&b->settings), BL_TUPLE(sums, b->params));
     return BL_TUPLE(tree_unflatten(items_of(b->args)[0], sums), norms);
 }
 
@@ -250,7 +307,8 @@ static bl_value run_batch(bl_value state, const batch *b) {
     TRY(signature_read(&key, add_kind_of_example, b->args));
     bl_value way = cache_find(cache, &key), obstacle = BL_NONE;
     const recipe *known = recipe_of(UNPACK(clip_way, way).recipe);
-    bool fresh = is_none(way) || (known && !recipe_is_current(known));
+    bool fresh = is_none(way) ||
+                 (known && (bl_as_int(b->settings.record_each_call) || !recipe_is_current(known)));
     if (fresh) {
         bl_scope scope = bl_enter();
         bl_value made = bl_leave(
@@ -335,9 +393,10 @@ static bl_value clipping_function(const char *name, bl_value loss, bl_value max_
     bl_clip_options options;
     TRY(read_options(name, loss, given, &options, sizeof options));
     TRY(check_batching_options(name, options.chunk_size, options.randomness));
-    bl_value settings = PACK(clip_settings, bl_string(name), loss, max_norm,
-                             bl_int(options.chunk_size), bl_int(options.randomness),
-                             options.axis_name ? bl_string(options.axis_name) : BL_NONE);
+    bl_value settings =
+        PACK(clip_settings, bl_string(name), loss, max_norm, bl_int(options.chunk_size),
+             bl_int(options.randomness), options.axis_name ? bl_string(options.axis_name) : BL_NONE,
+             bl_bool(options.float32_sum), bl_bool(options.record_each_call));
     return function_with_state(run_clipping, PACK(clipper, settings, cache_new(CACHE_SIZE)));
 }
 

@@ -1,21 +1,16 @@
-/* Norms and weighted sums of gradients, from their factors where they have any. */
-#include "factors/recipe.h"
+/* Makes pieces, and takes their weighted sums. */
+#include "factors/pieces.h"
 
 #include <batchlift/ops.h>
-#include <float.h>
 
-static bl_value working_dtype(bl_value param) {
-    if (dtype_size(param) > (is_complex(param) ? sizeof(float) : 2))
-        return bl_dtype_of(param);
-    return is_complex(param) ? BL_COMPLEX64 : BL_FLOAT32;
+bl_value summing_dtype(bl_value tensor) {
+    if (dtype_size(tensor) > (is_complex(tensor) ? sizeof(float) : 2))
+        return bl_dtype_of(tensor);
+    return is_complex(tensor) ? BL_COMPLEX64 : BL_FLOAT32;
 }
 
-bl_value norm_dtype(bl_value params) {
-    for (size_t i = 0; i < item_count(params); i++)
-        if (dtype_size(items_of(params)[i]) / (1 + is_complex(items_of(params)[i])) ==
-            sizeof(double))
-            return BL_FLOAT64;
-    return BL_FLOAT32;
+bl_value in_double_precision(bl_value x) {
+    return is_complex(x) ? cast(x, BL_COMPLEX128) : is_floating(x) ? cast(x, BL_FLOAT64) : x;
 }
 
 /* One example's factors ------------------------------------------------------------------------ */
@@ -69,9 +64,17 @@ static bl_value joined(size_t count, const bl_value *factors) {
     return count == 0 ? BL_NONE : count == 1 ? factors[0] : bl_cat(bl_tuple(count, factors));
 }
 
+/* Adds up the values that go to one row, so that the norm and the sum see the same rounding, and
+ * nothing is left to cancel among other examples' values. */
+static void merge_rows(factored *f) {
+    bl_value sorted = bl_at(bl_sort(f->rows), 0), places = bl_searchsorted(sorted, f->rows);
+    f->values = bl_embedding_dense_backward(f->values, places, bl_size(sorted, 0), -1, false);
+    f->rows = sorted;
+}
+
 bl_value piece_of(const gradient_recipe *how, bl_value output, bl_value param) {
-    if (how->method == AS_RECORDED)
-        return output;
+    if (!how || how->method == AS_RECORDED)
+        return bl_flatten(output);
     size_t count = how->term_count;
     if (count == 0)
         return BL_NONE;
@@ -85,71 +88,16 @@ bl_value piece_of(const gradient_recipe *how, bl_value output, bl_value param) {
     for (size_t i = 0; i < count; i++) {
         bool lookup = how->terms[i].kind == TERM_LOOKUP;
         size_t place = lookup ? lookups++ : products++;
-        factors_of(&how->terms[i], items_of(output) + 2 * i, working_dtype(param),
+        factors_of(&how->terms[i], items_of(output) + 2 * i, summing_dtype(param),
                    (lookup ? rows : lefts) + place, (lookup ? values : rights) + place);
     }
-    bl_value left = joined(products, lefts), right = joined(products, rights);
+    factored f = {joined(products, lefts), joined(products, rights), joined(lookups, rows),
+                  joined(lookups, values)};
     if (how->method == MULTIPLIED)
-        return bl_mm(bl_t(left), right);
-    return PACK(factored, left, right, joined(lookups, rows), joined(lookups, values));
-}
-
-/* One example's norm --------------------------------------------------------------------------- */
-
-static bl_value norm_of(bl_value x) {
-    return bl_linalg_vector_norm(cast(x, working_dtype(x)));
-}
-
-/* The nonzero rows of the lookups' gradient, and zeros: values that go to one row are added up. */
-static bl_value merged_rows(bl_value rows, bl_value values) {
-    bl_value places = bl_searchsorted(bl_at(bl_sort(rows), 0), rows);
-    return bl_embedding_dense_backward(values, places, bl_size(rows, 0), -1, false);
-}
-
-/* The square of the norm is the sum of the inner products of all pairs of positions' outer
- * products, (l . l')(r . r'). That sum can cancel, and loses twice the digits that the gradient
- * does. So it is taken in double precision, and raised by a bound on its rounding error. */
-static bl_value norm_by_gram(factored f) {
-    bl_value left = cast(f.left, BL_FLOAT64), right = cast(f.right, BL_FLOAT64);
-    bl_value pairs = bl_mul(bl_mm(left, bl_t(left)), bl_mm(right, bl_t(right)));
-    bl_value square = bl_sum(bl_sum(pairs, 1)), uncancelled = bl_sum(bl_sqrt(bl_diagonal(pairs)));
-    int64_t roundings = bl_size(left, 1) + bl_size(right, 1) + 2 * bl_size(left, 0);
-    if (!is_none(f.rows)) {
-        bl_value rows = f.rows, values = cast(f.values, BL_FLOAT64);
-        bl_value crossed = bl_mul(bl_index_select(left, 1, rows), bl_mm(right, bl_t(values)));
-        square = bl_add(bl_add(square, bl_sum(bl_sum(crossed, 1)), 2),
-                        bl_square(norm_of(merged_rows(rows, values))));
-        uncancelled = bl_add(uncancelled, bl_sum(bl_linalg_vector_norm(values, 2, 1)));
-        roundings += 2 * bl_size(rows, 0);
-    }
-    return bl_sqrt(bl_add(square, bl_square(uncancelled), (double)roundings * DBL_EPSILON));
-}
-
-static bl_value norm_of_piece(bl_value piece) {
-    factored f = UNPACK(factored, piece);
-    if (!is_tuple(piece))
-        return norm_of(piece);
-    if (is_none(f.left))
-        return norm_of(merged_rows(f.rows, f.values));
-    if (is_none(f.rows) && bl_size(f.left, 0) == 1)
-        return bl_mul(norm_of(f.left), norm_of(f.right));
-    return norm_by_gram(f);
-}
-
-bl_value norm_of_pieces(bl_value pieces, bl_value params) {
-    TRY(pieces);
-    bl_value dtype = norm_dtype(params), *norms = scratch(item_count(pieces), sizeof *norms);
-    if (!norms)
-        return OUT_OF_MEMORY;
-    size_t count = 0;
-    for (size_t i = 0; i < item_count(pieces); i++) {
-        if (is_none(items_of(pieces)[i]))
-            continue;
-        bl_scope scope = bl_enter();
-        norms[count++] = bl_leave(scope, cast(norm_of_piece(items_of(pieces)[i]), dtype));
-    }
-    return count ? norm_of(bl_stack(bl_tuple(count, norms)))
-                 : bl_new_zeros(bl_at(params, 0), BL_EMPTY, dtype);
+        return bl_flatten(bl_mm(bl_t(f.left), f.right));
+    if (lookups)
+        merge_rows(&f);
+    return PACK(factored, f.left, f.right, f.rows, f.values);
 }
 
 /* A batch's sum -------------------------------------------------------------------------------- */
@@ -179,15 +127,31 @@ static bl_value sum_of_factors(factored f, bl_value param, bl_value weights, bl_
 }
 
 bl_value weighted_sum(bl_value pieces, bl_value param, bl_value weights, bl_value kept) {
-    bl_value dtype = working_dtype(param);
+    bl_value dtype = summing_dtype(param);
     if (is_none(pieces))
         return bl_zeros_like(param, dtype);
     weights = cast(weights, dtype);
     if (is_tuple(pieces))
         return bl_reshape(sum_of_factors(UNPACK(factored, pieces), param, weights, kept),
                           bl_shape(param));
-    bl_value rows =
-        bl_reshape(cast(pieces, dtype), BL_TUPLE(bl_size(weights, 0), 1, bl_numel(param)));
-    return bl_reshape(bl_mm(bl_unsqueeze(weights, 0), all_positions(rows, BL_NONE, kept)),
-                      bl_shape(param));
+    bl_value rows = all_positions(bl_unsqueeze(cast(pieces, dtype), 1), BL_NONE, kept);
+    return bl_reshape(bl_mm(bl_unsqueeze(weights, 0), rows), bl_shape(param));
+}
+
+/* A batch of one example, in double precision. */
+static bl_value only(bl_value x, int64_t example) {
+    if (is_none(x))
+        return x;
+    return in_double_precision(bl_narrow(x, 0, example, 1));
+}
+
+bl_value formed_gradient(bl_value pieces, int64_t example, bl_value param) {
+    if (is_none(pieces))
+        return bl_zeros_like(param, BL_FLOAT64);
+    if (!is_tuple(pieces))
+        return bl_reshape(only(pieces, example), bl_shape(param));
+    factored f = UNPACK(factored, pieces);
+    f = (factored){only(f.left, example), only(f.right, example), only(f.rows, example),
+                   only(f.values, example)};
+    return bl_reshape(sum_of_factors(f, param, BL_NONE, BL_NONE), bl_shape(param));
 }

@@ -66,24 +66,4 @@ bool recipe_is_current(const recipe *self);
 /* Fills in the zeroed `found` for the ref `gradient`. Gives what the graph must output for it. */
 bl_value find_terms(const graph *g, bl_value gradient, gradient_recipe *found);
 
-/* A *piece* holds one gradient: as a tensor, as none if it is zero, or as one of these, packed.
- * Each pair is none if the gradient has no such terms. */
-typedef struct factored {
-    bl_value left, right;  /* of the products */
-    bl_value rows, values; /* of the lookups */
-} factored;
-
-/* The piece for `param`, from what the graph has output for it on one example. */
-bl_value piece_of(const gradient_recipe *how, bl_value output, bl_value param);
-
-/* One example's norm, from its tuple of pieces for the tuple `params`. */
-bl_value norm_of_pieces(bl_value pieces, bl_value params);
-
-/* The dtype of that norm. */
-bl_value norm_dtype(bl_value params);
-
-/* The sum of a batch of pieces for `param`, scaled by `weights`, in at least single precision.
- * Unless `kept` is none, the examples for which it is false are left out, whatever they hold. */
-bl_value weighted_sum(bl_value pieces, bl_value param, bl_value weights, bl_value kept);
-
 #endif

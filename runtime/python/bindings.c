@@ -117,11 +117,13 @@ BINDING(export_onnx) {
 }
 
 BINDING(clipped_grad) {
-    return bl_clipped_grad(ARG(0), bl_as_float(ARG(1)), .chunk_size = INT(2), .randomness = INT(3));
+    return bl_clipped_grad(ARG(0), bl_as_float(ARG(1)), .chunk_size = INT(2), .randomness = INT(3),
+                           .float32_sum = INT(4), .record_each_call = INT(5));
 }
 
 BINDING(grad_norms) {
-    return bl_grad_norms(ARG(0), .chunk_size = INT(1), .randomness = INT(2));
+    return bl_grad_norms(ARG(0), .chunk_size = INT(1), .randomness = INT(2),
+                         .record_each_call = INT(3));
 }
 
 BINDING(axis_size) {

@@ -260,6 +260,9 @@ START_TEST(clipping_and_collectives) {
     assert_close(sum, (xs / lengths.clamp_min(1).unsqueeze(1)).sum(0));
     assert_close(norms, lengths);
     assert_close(bl::grad_norms(loss, {.chunk_size = 3})(w, xs), lengths);
+    const auto wide = bl::clipped_grad(loss, 1, {.float32_sum = true, .record_each_call = true});
+    const Tensor one = at::ones({1}, at::kBFloat16);
+    assert_close(std::get<0>(wide(one, one.expand({1029, 1}))), at::full({1}, 1029.0));
     const auto swapped = [](const Tensor &x) {
         return bl::axis_permute(x, "i", {{0, 1}, {1, 0}, {2, 3}, {3, 2}}) - bl::axis_mean(x, "i") +
                bl::axis_index("i") * bl::axis_size("i");

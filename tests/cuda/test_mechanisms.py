@@ -150,6 +150,23 @@ def test_clipping_leaves_out_an_example_that_is_not_finite():
         assert_close(clipped(torch.ones(2).cuda(), xs)[0], cuda([0.6, 1.3]))
 
 
+@pytest.mark.parametrize(
+    ("inputs", "slopes"),
+    [([1e-23], [1e19]), ([1e30], [1e-30]), ([1, 1, 1], [1e10, 2e10, -3e10]), ([1e15], [1e15])],
+)
+def test_clipping_bounds_an_outlier_without_waiting(inputs, slopes):
+    clipped = batchlift.clipped_grad(lambda w, x, c: (F.linear(x, w) * c).sum(), 1e-6)
+    x, c = torch.zeros(2, 2, len(inputs), 32)
+    x[0, 0], c[0, 0] = 1e-4, 1e-4
+    x[1], c[1] = torch.tensor(inputs)[:, None], torch.tensor(slopes)[:, None]
+    args = torch.zeros(32, 32).cuda(), x.cuda(), c.cuda()
+    for _ in range(3):
+        clipped(*args)
+    with gpu.no_waiting():
+        total, _ = clipped(*args)
+    assert (total.cpu().double() - 1e-8).norm() <= 1.0001e-6
+
+
 def test_the_count_notices_a_read():
     x = torch.ones(2).cuda()
     for read in (lambda: x[0].item(), x.cpu, x.nonzero):

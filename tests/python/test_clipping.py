@@ -49,6 +49,30 @@ def test_clipped_grad_of_a_module_matches_autograd():
     torch.testing.assert_close(bl.grad_norms(loss, chunk_size=4)(params, batch), norms)
 
 
+def test_a_max_norm_in_a_tensor_is_read_on_every_call():
+    max_norm, args = torch.tensor(1.0), (torch.zeros(1), torch.tensor([[5.0]]))
+    clipped = bl.clipped_grad(torch.dot, max_norm)
+    for bound in 1, 0.25, 0.25, 2:
+        max_norm.fill_(bound)
+        assert clipped(*args)[0].item() == pytest.approx(bound)
+    max_norm.fill_(-1)
+    with pytest.raises(bl.Error, match="max_norm must be positive"):
+        clipped(*args)
+
+
+def test_record_each_call_follows_the_host():
+    def loss(w, x):
+        return w @ x * scale
+
+    args = torch.zeros(1), torch.tensor([[1.0], [2.0], [4.0]])
+    clipped = bl.clipped_grad(loss, 4, chunk_size=2, record_each_call=True)
+    norms = bl.grad_norms(loss, record_each_call=True)
+    for scale, total in (1, 7), (2, 10), (-1, -7):
+        expected = args[1][:, 0] * abs(scale)
+        torch.testing.assert_close(clipped(*args), (torch.tensor([float(total)]), expected))
+        torch.testing.assert_close(norms(*args), expected)
+
+
 def test_an_exception_in_the_loss_arrives_unchanged():
     def loss(w, x):
         raise KeyError("no such layer")

@@ -214,6 +214,20 @@ TEST(one_recording_serves_every_batch_size) {
     ck_assert_int_eq(calls, 70);
 }
 
+FUNCTION(scaled_by_a_double) {
+    return bl_mul(bl_sum(bl_sin(bl_linear(ARG(1), ARG(0)))), *(double *)context);
+}
+
+TEST(recording_on_each_call_follows_the_host) {
+    double scale = 1;
+    bl_value loss = bl_fn(scaled_by_a_double, &scale), args = BL_TUPLE(RANDOM(6, 5), RANDOM(70, 5));
+    bl_value f = bl_clipped_grad(loss, 3, .chunk_size = 2, .record_each_call = true);
+    for (int call = 0; call < 3; call++) {
+        assert_close(bl_apply(f, args), by_loop(loss, 3, args));
+        scale /= -2;
+    }
+}
+
 FUNCTION(scaled_by_host_value) {
     return bl_mul(bl_sum(bl_sin(bl_linear(ARG(1), ARG(0)))), bl_as_float(*(bl_value *)context));
 }
@@ -317,6 +331,20 @@ TEST(half_precision_and_complex_parameters) {
     bl_value ones = bl_ones(BL_TUPLE(4, 4), BL_FLOAT16);
     assert_close(BL_CALL(f, ones, bl_mul(ones, 1000)),
                  BL_TUPLE(ones, f32("[4000, 4000, 4000, 4000]")));
+}
+
+TEST(a_sum_may_stay_in_float32) {
+    bl_value w = bl_ones(BL_TUPLE(1, 1), BL_BFLOAT16), xs = bl_expand(w, BL_TUPLE(1029, 1));
+    bl_value f = bl_clipped_grad(FN(magnitude), 1, .float32_sum = true);
+    assert_close(bl_at(BL_CALL(f, w, xs), 0), f32("[[1029]]"));
+}
+
+TEST_ROUNDS(an_outlier_is_clipped_like_any_other, 2) {
+    bl_value w = bl_ones(BL_TUPLE(4, 4), _i ? BL_COMPLEX64 : BL_FLOAT32);
+    bl_value xs = bl_mul(bl_narrow(w, 0, 0, 2), f32("[[1e30], [1]]"));
+    bl_value result = BL_CALL(bl_clipped_grad(FN(magnitude), 2), w, xs);
+    assert_close(bl_at(result, 0), w);
+    assert_close(bl_div(bl_at(result, 1), f32("[1e30, 1]")), f32("[4, 4]"));
 }
 
 FUNCTION(of_a_label) {

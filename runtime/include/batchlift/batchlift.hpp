@@ -26,6 +26,7 @@ struct ClipOptions {
     int64_t chunk_size = 0;
     bl_randomness randomness = BL_RANDOMNESS_ERROR;
     const char *axis_name = nullptr;
+    bool float32_sum = false, record_each_call = false;
 };
 
 struct JacobianOptions {
@@ -322,8 +323,8 @@ std::string plan_of(const F &compiled, const Args &...args) {
 // Takes (params, a batch...) and gives (the sum of the clipped gradients, the norms).
 template <typename F> auto clipped_grad(F &&loss, double max_norm, const ClipOptions &given = {}) {
     const detail::Scope scope;
-    const bl_clip_options options{sizeof options, given.chunk_size, given.randomness,
-                                  given.axis_name};
+    const bl_clip_options options{sizeof options,  given.chunk_size,  given.randomness,
+                                  given.axis_name, given.float32_sum, given.record_each_call};
     using Pair = std::tuple<typename detail::Derivative<F>::Gradient, at::Tensor>;
     return typename FunctionOf<F>::template Returning<Pair>(
         bl_clipped_grad_with(FunctionOf<F>(std::forward<F>(loss)).handle(), max_norm, &options));
@@ -331,8 +332,8 @@ template <typename F> auto clipped_grad(F &&loss, double max_norm, const ClipOpt
 
 template <typename F> auto grad_norms(F &&loss, const ClipOptions &given = {}) {
     const detail::Scope scope;
-    const bl_clip_options options{sizeof options, given.chunk_size, given.randomness,
-                                  given.axis_name};
+    const bl_clip_options options{sizeof options,  given.chunk_size,  given.randomness,
+                                  given.axis_name, given.float32_sum, given.record_each_call};
     return typename FunctionOf<F>::template Returning<at::Tensor>(
         bl_grad_norms_with(FunctionOf<F>(std::forward<F>(loss)).handle(), &options));
 }

@@ -23,11 +23,17 @@ typedef struct bl_clip_options {
     /* clipped_grad adds up its sums over this axis, as bl_axis_sum does: for a batch that is spread
      * over ranks. The norms stay those of the caller's own examples. The text is copied. */
     const char *axis_name;
+    /* The sums for half-precision parameters stay in float32. Rounding them to half precision can
+     * move them by far more than one example does. */
+    bool float32_sum;
+    /* Records `loss` on every call: for one that depends on something a recording cannot see. */
+    bool record_each_call;
 } bl_clip_options;
 
 /* The function that gives (sum, norms). `sum` is a tree like `params`: the sum of the examples'
  * gradients, each scaled down to a norm of at most `max_norm`, which must be positive. `norms` has
- * each example's norm before that. An example whose norm is not finite adds nothing to the sum. */
+ * each example's norm before that. An example whose norm is not finite adds nothing to the sum.
+ * docs/clipping.md bounds the rounding error. */
 BL_API bl_value bl_clipped_grad_with(bl_value loss, double max_norm,
                                      const bl_clip_options *options);
 
