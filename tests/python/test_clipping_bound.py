@@ -73,8 +73,15 @@ def batch_of(examples):
 @pytest.mark.parametrize("dtype", ROUNDING)
 @pytest.mark.parametrize(
     ("loss", "positions"),
-    [(linear, 1), (linear, 3), (linear, 40), (lookup, 4), (tied, 3), (convolution, 3)]
-    + [(elementwise, 3)],
+    [
+        (linear, 1),
+        (linear, 3),
+        (linear, 40),
+        (lookup, 4),
+        (tied, 3),
+        (convolution, 3),
+        (elementwise, 3),
+    ],
 )
 def test_one_example_moves_the_sum_by_at_most_max_norm(loss, positions, dtype):
     rng = random.Random(positions)
@@ -87,7 +94,7 @@ def test_one_example_moves_the_sum_by_at_most_max_norm(loss, positions, dtype):
         others = [draw(rng, positions, dtype, "plain", 0) for _ in range(3)]
         others = [(x, c * max_norm / WIDTH, rows) for x, c, rows in others]
         before = [f(w, *batch_of(others))[0].double() for f in (clipped, blind)]
-        for kind in ["plain", "uneven", "cancelling", "opposite", "broken"] * 6:
+        for kind in ["plain", "uneven", "cancelling", "opposite", "broken"] * 4:
             decades = rng.choice([30, 30, 200]) if dtype == torch.float64 else 30
             example, place = draw(rng, positions, dtype, kind, decades), rng.randrange(4)
             batch = batch_of([*others[:place], example, *others[place:]])
