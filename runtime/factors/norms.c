@@ -38,7 +38,7 @@ typedef struct precision {
 
 static precision precision_of(bl_value params) {
     return count_doubles(params) == item_count(params) ? (precision){DBL_EPSILON, sqrt(DBL_MIN)}
-                                                       : (precision){FLT_EPSILON, sqrt(FLT_MIN)};
+                                                       : (precision){FLT_EPSILON, sqrtf(FLT_MIN)};
 }
 
 bl_value norm_of(bl_value x) {
