@@ -338,6 +338,11 @@ static bool rules_matter(custom_rules rules, const level *at, bl_value args) {
     return false;
 }
 
+static bl_value keeping_effect(level *at, bl_value f) {
+    return at->type->keep_effect && !is_none(f) ? at->type->keep_effect(at, f)
+                                                : keep_substituting(at, f);
+}
+
 static bl_value run_custom(bl_value state, bl_value args) {
     custom_rules rules = UNPACK(custom_rules, state);
     level *current = level_current();
@@ -352,9 +357,9 @@ static bl_value run_custom(bl_value state, bl_value args) {
         return through_derivative(as_derivative(current), state, args);
     if (as_batch(current))
         return through_vmap(as_batch(current), state, args);
-    bl_value f = custom_function(
-        keep_substituting(current, rules.f), keep_substituting(current, rules.vjp),
-        keep_substituting(current, rules.jvp), keep_substituting(current, rules.vmap));
+    bl_value f =
+        custom_function(keeping_effect(current, rules.f), keeping_effect(current, rules.vjp),
+                        keeping_effect(current, rules.jvp), keeping_effect(current, rules.vmap));
     level_switch(current->parent);
     bl_value result = bl_apply(f, args);
     level_switch(current);

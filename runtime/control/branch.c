@@ -33,6 +33,7 @@ typedef struct branch_level {
     level_mask masks[BL_MAX_NESTING + 1]; /* by depth; unused if all examples take the branch */
     shim_modes modes;
     uint64_t first_serial;
+    bool for_rule; /* see keep_in_branch */
     entry *entries;
 } branch_level;
 
@@ -162,8 +163,7 @@ static bool was_made_inside(const branch_level *self, bl_value tensor) {
     return may_vary(self, tensor) && cell_of(tensor)->serial >= self->first_serial;
 }
 
-static bl_value add_entry(branch_level *self, bl_value tensor) {
-    bl_value inside = self->who->all ? tensor : protect(self, tensor);
+static bl_value add_entry(branch_level *self, bl_value tensor, bl_value inside) {
     TRY(inside);
     entry *added = memory_new(1, sizeof *added);
     if (!added)
@@ -180,7 +180,7 @@ static bl_value enter_from_below(branch_level *self, bl_value tensor) {
     for (const entry *known = self->entries; known; known = known->next)
         if (tensor_of(known->outside) == tensor_of(tensor))
             return value_hold(known->inside);
-    return add_entry(self, tensor);
+    return add_entry(self, tensor, self->who->all ? tensor : protect(self, tensor));
 }
 
 /* An entry serves the whole branch, so it is made in the branch's modes, not in its first use's. */
@@ -206,8 +206,8 @@ static bl_value enter_leaf(bl_value leaf, void *base) {
 static bool is_writable(const branch_level *self, bl_value tensor) {
     for (const entry *known = self->entries; known; known = known->next)
         if (share_memory(tensor, known->inside))
-            return false;
-    return was_made_inside(self, tensor);
+            return self->for_rule && known->inside.bits == known->outside.bits;
+    return self->for_rule || was_made_inside(self, tensor);
 }
 
 static bl_value run_op(level *base, const op_record *op, const bl_value *given) {
@@ -224,7 +224,10 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *given) 
     return dispatch_below(base, op, args);
 }
 
-static const level_type branch_type = {.name = "branch", .run = run_op, .substitute = enter};
+static bl_value keep_in_branch(level *base, bl_value f);
+
+static const level_type branch_type = {
+    .name = "branch", .run = run_op, .substitute = enter, .keep_effect = keep_in_branch};
 
 bool branch_divides(const level *any, bl_value axis) {
     bl_value mask = any->type == &branch_type ? ((const branch_level *)any)->who->mask : BL_NONE;
@@ -234,22 +237,29 @@ bool branch_divides(const level *any, bl_value axis) {
     return false;
 }
 
+static bl_value enter_as_it_is(bl_value leaf, void *self) {
+    return may_vary(self, leaf) ? add_entry(self, leaf, leaf) : leaf;
+}
+
 static bl_value run_branch(branch_level *self, bl_value f, bl_value args) {
     self->modes = shim_get_modes();
     self->modes.grad = !self->modes.inference;
     if (!self->who->all)
         TRY(find_masks(self));
     self->first_serial = cell_next_serial();
+    if (self->for_rule)
+        TRY(tree_map(args, enter_as_it_is, self));
     return admit(bl_apply(f, args));
 }
 
-bl_value branch_call(const takers *who, bl_value f, bl_value args) {
+static bl_value open_and_call(const takers *who, bool for_rule, bl_value f, bl_value args) {
     if (!who->floor)
         return admit(bl_apply(f, args));
     level *base;
     TRY(level_open(&branch_type, sizeof(branch_level), &base));
     branch_level *self = (branch_level *)base;
     self->who = who;
+    self->for_rule = for_rule;
     bl_scope scope = bl_enter();
     bl_value result = bl_leave(scope, run_branch(self, f, args));
     for (entry *next; self->entries; self->entries = next) {
@@ -260,4 +270,36 @@ bl_value branch_call(const takers *who, bl_value f, bl_value args) {
     }
     level_close(base);
     return result;
+}
+
+bl_value branch_call(const takers *who, bl_value f, bl_value args) {
+    return open_and_call(who, false, f, args);
+}
+
+/* Custom rules --------------------------------------------------------------------------------- */
+
+typedef struct kept_branch {
+    bl_value f, mask;
+} kept_branch;
+
+static bl_value run_kept(bl_value state, bl_value args) {
+    kept_branch kept = UNPACK(kept_branch, state);
+    /* Outside one of its vmaps, the mask has that batch as a dim, and any taker in it counts. */
+    bl_value mask = kept.mask;
+    while (cell_of(mask) && !level_is_visible(cell_of(mask)->owner, level_current()))
+        mask = cell_of(mask)->inner;
+    if (!varies_by_example(mask))
+        return bl_apply(kept.f, args);
+    takers who;
+    TRY(takers_of(bl_any(mask), &who));
+    TRY(args = admit(args));
+    return who.all ? bl_apply(kept.f, args) : open_and_call(&who, true, kept.f, args);
+}
+
+/* A function with custom rules runs below the branch, and its vjp after it, so what they capture
+ * must enter the branch anew. Their arguments have entered already, or are cotangents, which must
+ * stay zero for the examples that are left out. */
+static bl_value keep_in_branch(level *base, bl_value f) {
+    const takers *who = ((branch_level *)base)->who;
+    return who->all ? f : function_with_state(run_kept, PACK(kept_branch, f, who->mask));
 }

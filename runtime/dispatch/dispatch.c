@@ -21,12 +21,6 @@ void call_end(void) {
     call_depth--;
 }
 
-static bool is_visible(const level *owner, const level *from) {
-    while (from && from != owner)
-        from = from->parent;
-    return from != NULL;
-}
-
 /* A derivative that is attached from outside the dispatcher holds for one reverse level only. */
 static bl_value check_maker(bl_value value, const level *current) {
     const cell *wrapped = cell_of(value);
@@ -51,7 +45,8 @@ static bl_value admit_leaf(bl_value value, void *context) {
     level *current = context;
     for (level *at = current; at && at->substituting && is_tensor(value); at = at->parent)
         value = at->type->substitute ? at->type->substitute(at, value) : value;
-    for (const cell *wrapped; (wrapped = cell_of(value)) && !is_visible(wrapped->owner, current);) {
+    for (const cell *wrapped;
+         (wrapped = cell_of(value)) && !level_is_visible(wrapped->owner, current);) {
         if (!wrapped->owner->transparent && !wrapped->may_leave)
             return fail(
                 "the tensor %s escaped from %s: it is used outside the call, or the thread, "

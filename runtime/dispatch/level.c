@@ -25,6 +25,12 @@ bool is_being_recorded(void) {
     return at != NULL;
 }
 
+bool level_is_visible(const level *owner, const level *from) {
+    while (from && from != owner)
+        from = from->parent;
+    return from != NULL;
+}
+
 level *level_switch(level *target) {
     level *previous = current;
     current = target;

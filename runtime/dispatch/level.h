@@ -19,6 +19,8 @@ typedef struct level_type {
     bl_value (*run)(level *self, const op_record *op, const bl_value *args);
     /* Optional: what ops at or above this level get in place of `tensor`. */
     bl_value (*substitute)(level *self, bl_value tensor);
+    /* Optional: `f` as it would run at this level, for a custom rule that runs below or later. */
+    bl_value (*keep_effect)(level *self, bl_value f);
     /* Optional: whether the host may read the elements of this level's wrapper. Default: yes. */
     bool (*readable)(const cell *wrapped);
     /* Optional: is shown each function with rules of its own that is called at this level. */
@@ -72,6 +74,9 @@ void level_release(level *self);
 
 /* The level that ops enter at; NULL when they go straight to libtorch. */
 level *level_current(void);
+
+/* Whether `owner` is `from` or a level below it. */
+bool level_is_visible(const level *owner, const level *from);
 
 /* Whether a level that records is open below the caller. */
 bool is_being_recorded(void);

@@ -80,3 +80,52 @@ def test_errors_reach_the_caller():
         bl.cond(True, torch.sin, torch.cos, torch.ones(1))
     with pytest.raises(TypeError, match="takes functions"):
         bl.switch(0, [torch.ones(1)])
+
+
+@pytest.mark.parametrize("nesting", ["vmap(grad)", "vmap(jacfwd)", "vmap(hessian)", "two vmaps"])
+def test_custom_rules_in_a_branch_capture_only_what_its_examples_have(nesting):
+    table = torch.tensor([3.0, 5.0])
+
+    def f(x, i):
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                ctx.save_for_forward(x)
+                return x * x * table.take(i)
+
+            @staticmethod
+            def backward(ctx, vector):
+                return 2 * vector * ctx.saved_tensors[0] * table.take(i)
+
+            jvp = backward
+
+        return bl.cond(i < 2, Square.apply, lambda x: -x, (x,))
+
+    xs, indices = torch.tensor([1.0, 2.0, 3.0, 4.0]), torch.tensor([1, 7, 9, 8])
+    derivative = {"vmap(jacfwd)": bl.jacfwd, "vmap(hessian)": bl.hessian}.get(nesting, bl.grad)(f)
+    expected = torch.tensor([10.0, *[0.0 if nesting == "vmap(hessian)" else -1.0] * 3])
+    if nesting == "two vmaps":
+        found = bl.vmap(bl.vmap(derivative))(xs.view(2, 2), indices.view(2, 2)).flatten()
+    else:
+        found = bl.vmap(derivative)(xs, indices)
+    assert_close(found, expected)
+
+
+def test_a_custom_rule_in_a_branch_adds_nothing_to_a_shared_gradient_for_the_others():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, w, x):
+            ctx.save_for_backward(w, x)
+            return w * x
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.saved_tensors[1], g * ctx.saved_tensors[0]
+
+    def total(w, xs):
+        return bl.vmap(lambda x: bl.cond(x > 0, lambda: Product.apply(w, x), lambda: x))(xs).sum()
+
+    xs = torch.tensor([[2.0, -1.0, 3.0], [-1.0, -2.0, -3.0]])
+    gradients = bl.vmap(bl.grad(total), (None, 0))(torch.tensor(1.0), xs)
+    assert_close(gradients, torch.tensor([5.0, 0.0]))
