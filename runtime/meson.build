@@ -113,6 +113,7 @@ runtime_sources = files(
     'value/dtype.c',
     'value/error.c',
     'value/function.c',
+    'value/lock.c',
     'value/memory.c',
     'value/print.c',
     'value/scalar.c',

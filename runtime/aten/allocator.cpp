@@ -19,11 +19,20 @@ void free_raw(void *buffer) {
         previous->raw_deallocate(buffer);
 }
 
+c10::DataPtr allocate_elsewhere(size_t bytes) {
+    try {
+        return previous->allocate(bytes);
+    } catch (const std::exception &) {
+        hooks.free_idle();
+        return previous->allocate(bytes);
+    }
+}
+
 struct HookedAllocator final : c10::Allocator {
     c10::DataPtr allocate(size_t bytes) override {
         void *buffer = hooks.allocate(bytes);
         return buffer ? c10::DataPtr(buffer, buffer, &free_hooked, c10::Device(c10::kCPU))
-                      : previous->allocate(bytes);
+                      : allocate_elsewhere(bytes);
     }
 
     c10::DeleterFnPtr raw_deleter() const override {

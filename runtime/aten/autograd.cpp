@@ -54,7 +54,7 @@ private:
 };
 
 struct {
-    std::mutex mutex;
+    std::mutex &mutex = mutexes[SHIM_FORWARD_MODE_MUTEX];
     int users = 0;
     bool ours = false;
     std::weak_ptr<autograd::ForwardADLevel> level;
@@ -147,10 +147,13 @@ bool shim_forward_begin(void) {
 
 bool shim_forward_end(void) {
     return guarded([] {
+        // The level outlives the lock, since freeing its tangents may wait for Python's GIL.
+        std::shared_ptr<autograd::ForwardADLevel> level;
         const std::lock_guard lock(forward_mode.mutex);
         forward_mode.users--;
-        TORCH_CHECK(!forward_mode.level.expired(), "another thread closed libtorch's one "
-                                                   "forward-mode level while jvp was using it");
+        level = forward_mode.level.lock();
+        TORCH_CHECK(level, "another thread closed libtorch's one "
+                           "forward-mode level while jvp was using it");
         if (forward_mode.users == 0 && forward_mode.ours)
             autograd::ForwardADLevel::release_idx(0);
     });

@@ -1,9 +1,11 @@
 // What the shim's files share.
 #pragma once
 
+#include "aten/mutexes.h"
 #include "aten/shim.h"
 
 #include <ATen/core/Tensor.h>
+#include <mutex>
 
 namespace shim {
 
@@ -13,6 +15,8 @@ constexpr auto front_key = c10::DispatchKey::DeferredInit;
 constexpr auto back_key = c10::DispatchKey::FPGA;
 
 extern shim_hooks hooks;
+
+inline std::mutex mutexes[SHIM_MUTEXES];
 
 void record_current_exception() noexcept;
 

@@ -62,7 +62,7 @@ struct Lease {
 
 struct Registrations {
     std::vector<RegistrationHandleRAII> lasting;
-    std::mutex mutex;
+    std::mutex &mutex = mutexes[SHIM_KERNELS_MUTEX];
     std::unordered_map<const c10::OperatorName *, Lease> leases;
 };
 
@@ -98,6 +98,10 @@ BackHookLease::~BackHookLease() {
 std::unique_lock<std::mutex> shim::lock_kernels(const c10::OperatorHandle &op) {
     return is_aten(op.operator_name()) ? std::unique_lock<std::mutex>()
                                        : std::unique_lock(registrations().mutex);
+}
+
+pthread_mutex_t *shim_mutex(int index) {
+    return mutexes[index].native_handle();
 }
 
 bool shim_check_version(void) {

@@ -31,7 +31,9 @@ typedef enum shim_failure {
     SHIM_TYPE_ERROR,
     SHIM_NOT_IMPLEMENTED,
     SHIM_LINALG_ERROR,
-    SHIM_OUT_OF_MEMORY
+    SHIM_OUT_OF_MEMORY,
+    /* One without a text. Python's cross libtorch so, while the interpreter keeps the real one. */
+    SHIM_HOST_EXCEPTION
 } shim_failure;
 
 const char *shim_last_error(shim_failure *failure);
@@ -191,6 +193,7 @@ typedef struct shim_hooks {
     /* `allocate` gives NULL, and `free` false, to leave a CPU buffer to libtorch's allocator. */
     void *(*allocate)(size_t bytes);
     bool (*free)(void *buffer);
+    size_t (*free_idle)(void); /* when that allocator fails, before it is tried again */
 } shim_hooks;
 
 /* Fails if another library has taken one of the two dispatch keys. */

@@ -12,6 +12,7 @@ namespace {
 
 thread_local std::string last_message;
 thread_local shim_failure last_failure;
+thread_local std::exception_ptr host_exception; // the host must get this very one
 
 bool is_dtype(int code) {
     return code >= 0 && code < static_cast<int>(c10::ScalarType::Undefined);
@@ -42,13 +43,18 @@ void shim::record_current_exception() noexcept {
     } catch (const c10::Error &error) {
         shim_set_error(error.what_without_backtrace(), SHIM_RUNTIME_ERROR);
     } catch (const std::exception &error) {
-        shim_set_error(error.what(), SHIM_RUNTIME_ERROR);
+        if (*error.what())
+            return shim_set_error(error.what(), SHIM_RUNTIME_ERROR);
+        host_exception = std::current_exception();
+        shim_set_error("code that libtorch called raised an exception", SHIM_HOST_EXCEPTION);
     } catch (...) {
         shim_set_error("libtorch threw an unknown exception", SHIM_RUNTIME_ERROR);
     }
 }
 
 void shim::throw_recorded() {
+    if (last_failure == SHIM_HOST_EXCEPTION && host_exception)
+        std::rethrow_exception(std::exchange(host_exception, nullptr));
     switch (last_failure) {
     case SHIM_INDEX_ERROR:
         C10_THROW_ERROR(IndexError, last_message);

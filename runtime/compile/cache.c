@@ -1,6 +1,7 @@
 #include "compile/cache.h"
 
-#include <pthread.h>
+#include "value/lock.h"
+
 #include <string.h>
 
 typedef struct entry {
@@ -10,7 +11,6 @@ typedef struct entry {
 } entry;
 
 typedef struct lru_cache {
-    pthread_mutex_t lock;
     entry *entries;
     size_t count, limit;
     uint64_t clock;
@@ -25,7 +25,6 @@ static void free_cache(void *payload) {
     lru_cache *self = payload;
     for (size_t i = 0; i < self->count; i++)
         free_entry(self->entries[i]);
-    pthread_mutex_destroy(&self->lock);
     memory_free(self->entries);
     memory_free(self);
 }
@@ -34,7 +33,6 @@ bl_value cache_new(size_t limit) {
     lru_cache *self = memory_new(1, sizeof *self);
     if (!self)
         return OUT_OF_MEMORY;
-    pthread_mutex_init(&self->lock, NULL);
     self->limit = limit;
     return object_new(self, free_cache);
 }
@@ -50,12 +48,12 @@ static entry *find_entry(lru_cache *self, const signature *key) {
 
 bl_value cache_find(bl_value cache, const signature *key) {
     lru_cache *self = object_payload(cache, free_cache);
-    pthread_mutex_lock(&self->lock);
+    lock(LOCK_PLANS);
     entry *known = find_entry(self, key);
     if (known)
         known->last_use = ++self->clock;
     bl_value found = known ? value_hold(known->value) : BL_NONE;
-    pthread_mutex_unlock(&self->lock);
+    unlock(LOCK_PLANS);
     return found;
 }
 
@@ -79,7 +77,7 @@ void cache_add(bl_value cache, const signature *key, bl_value value) {
     memcpy(words, key->words, key->word_count * sizeof *words);
     entry fresh = {words, key->hash, .word_count = key->word_count, value_retain(value)},
           old = fresh;
-    pthread_mutex_lock(&self->lock);
+    lock(LOCK_PLANS);
     entry *place = find_entry(self, key);
     place = place ? place : make_room(self);
     if (place) {
@@ -87,6 +85,6 @@ void cache_add(bl_value cache, const signature *key, bl_value value) {
         *place = fresh;
         place->last_use = ++self->clock;
     }
-    pthread_mutex_unlock(&self->lock);
+    unlock(LOCK_PLANS);
     free_entry(old);
 }

@@ -1,12 +1,8 @@
 /* Wrappers, and the cells that they point to. */
 #include "dispatch/level.h"
+#include "value/lock.h"
 #include "value/tensor.h"
 #include "value/tree.h"
-
-#include <pthread.h>
-
-/* Guards the rings of views, since any thread may let go of a tensor. */
-static pthread_mutex_t ring_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static _Thread_local uint64_t next_serial;
 
@@ -23,11 +19,11 @@ void cell_release(cell *wrapped) {
     while (wrapped &&
            atomic_fetch_sub_explicit(&wrapped->references, 1, memory_order_acq_rel) == 1) {
         cell *source = wrapped->source;
-        if (source) {
-            pthread_mutex_lock(&ring_lock);
+        if (source) { /* any thread may let go of a view */
+            lock(LOCK_VIEWS);
             wrapped->previous_view->next_view = wrapped->next_view;
             wrapped->next_view->previous_view = wrapped->previous_view;
-            pthread_mutex_unlock(&ring_lock);
+            unlock(LOCK_VIEWS);
         }
         value_release(wrapped->view_args);
         value_release(wrapped->inner);
@@ -39,11 +35,11 @@ void cell_release(cell *wrapped) {
 
 void cell_link_view(cell *view) {
     cell *root = view->root = view->source->root;
-    pthread_mutex_lock(&ring_lock);
+    lock(LOCK_VIEWS);
     view->next_view = root;
     view->previous_view = root->previous_view;
     view->previous_view->next_view = root->previous_view = view;
-    pthread_mutex_unlock(&ring_lock);
+    unlock(LOCK_VIEWS);
 }
 
 /* Fails for a cell that another thread is in the middle of freeing. */
@@ -56,11 +52,11 @@ static bool retain_if_alive(cell *view) {
 }
 
 cell *cell_next_view(cell *root, cell *last) {
-    pthread_mutex_lock(&ring_lock);
+    lock(LOCK_VIEWS);
     cell *view = last->next_view;
     while (view != root && !retain_if_alive(view))
         view = view->next_view;
-    pthread_mutex_unlock(&ring_lock);
+    unlock(LOCK_VIEWS);
     return view == root ? NULL : view;
 }
 

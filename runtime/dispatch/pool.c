@@ -1,9 +1,9 @@
 #include "dispatch/pool.h"
 
+#include "value/lock.h"
 #include "value/value.h"
 
 #include <batchlift/settings.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/queue.h>
@@ -24,13 +24,10 @@ typedef struct pooled {
 LIST_HEAD(pooled_list, pooled);
 
 static struct {
-    pthread_mutex_t lock;
     struct pooled_list in_use[BUCKETS], idle[CLASSES];
     TAILQ_HEAD(, pooled) oldest_first;
     size_t used_bytes, most_used_bytes, idle_bytes, limit;
-} pool = {.lock = PTHREAD_MUTEX_INITIALIZER,
-          .oldest_first = TAILQ_HEAD_INITIALIZER(pool.oldest_first),
-          .limit = (size_t)1 << 30};
+} pool = {.oldest_first = TAILQ_HEAD_INITIALIZER(pool.oldest_first), .limit = (size_t)1 << 30};
 
 static _Thread_local int active;
 
@@ -69,14 +66,12 @@ static void trim_to(size_t idle_bytes) {
     }
 }
 
+/* Without the lock, which memory_new takes when memory runs out. */
 static pooled *pooled_new(size_t bytes, int size_class) {
-    /* Idle buffers of other sizes must not pile up far past what was ever needed at once. */
-    trim_to(2 * pool.most_used_bytes - pool.used_bytes);
     pooled *fresh = memory_new(1, sizeof *fresh);
     bool huge = bytes >= (size_t)2 * HUGE_PAGE;
     if (!fresh || posix_memalign(&fresh->buffer, huge ? HUGE_PAGE : ALIGNMENT, bytes) != 0) {
         memory_free(fresh);
-        trim_to(0);
         return NULL;
     }
 #ifdef MADV_HUGEPAGE
@@ -92,26 +87,31 @@ void *pool_allocate(size_t bytes) {
     if (bytes < SMALLEST || !active || bytes > SIZE_MAX / 4)
         return NULL;
     int size_class = round_up(&bytes);
-    pthread_mutex_lock(&pool.lock);
+    lock(LOCK_POOL);
     pooled *found = NULL;
     for (int larger = 0; !found && larger < SLACK; larger++)
         found = LIST_FIRST(&pool.idle[size_class + larger]);
-    if (found)
+    if (found) {
         end_idleness(found);
-    else if (pool.limit > 0) /* even one too large to keep is better off with huge pages */
+    } else if (pool.limit > 0) { /* even one too large to keep is better off with huge pages */
+        /* Idle buffers of other sizes must not pile up far past what was ever needed at once. */
+        trim_to(2 * pool.most_used_bytes - pool.used_bytes);
+        unlock(LOCK_POOL);
         found = pooled_new(bytes, size_class);
+        lock(LOCK_POOL);
+    }
     if (found) {
         LIST_INSERT_HEAD(bucket_of(found->buffer), found, in_list);
         pool.used_bytes += found->bytes;
         if (pool.used_bytes > pool.most_used_bytes)
             pool.most_used_bytes = pool.used_bytes;
     }
-    pthread_mutex_unlock(&pool.lock);
+    unlock(LOCK_POOL);
     return found ? found->buffer : NULL;
 }
 
 bool pool_free(void *buffer) {
-    pthread_mutex_lock(&pool.lock);
+    lock(LOCK_POOL);
     pooled *found = LIST_FIRST(bucket_of(buffer));
     while (found && found->buffer != buffer)
         found = LIST_NEXT(found, in_list);
@@ -127,24 +127,24 @@ bool pool_free(void *buffer) {
         pool.idle_bytes += found->bytes;
         trim_to(pool.limit);
     }
-    pthread_mutex_unlock(&pool.lock);
+    unlock(LOCK_POOL);
     return ours;
 }
 
 size_t bl_set_pool_limit(size_t bytes) {
-    pthread_mutex_lock(&pool.lock);
+    lock(LOCK_POOL);
     size_t previous = pool.limit;
     pool.limit = bytes;
     trim_to(bytes);
-    pthread_mutex_unlock(&pool.lock);
+    unlock(LOCK_POOL);
     return previous;
 }
 
 size_t bl_empty_pool(void) {
-    pthread_mutex_lock(&pool.lock);
+    lock(LOCK_POOL);
     size_t freed = pool.idle_bytes;
     trim_to(0);
     pool.most_used_bytes = pool.used_bytes;
-    pthread_mutex_unlock(&pool.lock);
+    unlock(LOCK_POOL);
     return freed;
 }

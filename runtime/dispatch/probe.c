@@ -1,18 +1,17 @@
 #include "dispatch/probe.h"
 
 #include "dispatch/dispatch.h"
+#include "value/lock.h"
 #include "value/op_id.h"
 #include "value/tensor.h"
 #include "value/tree.h"
 
 #include <batchlift/ops.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
 enum { ROWS = 2048, WAYS = 4 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct answer {
     uint64_t signature;
     bl_value probed;
@@ -64,32 +63,32 @@ static uint64_t signature_of(const op_record *op, const bl_value *args) {
 
 static bl_value recall(uint64_t signature) {
     bl_value found = BL_NONE;
-    pthread_mutex_lock(&lock);
+    lock(LOCK_PROBES);
     const struct answer *row = answers[signature % ROWS];
     for (int way = 0; way < WAYS && is_none(found); way++)
         if (row[way].signature == signature)
             found = value_hold(row[way].probed);
-    pthread_mutex_unlock(&lock);
+    unlock(LOCK_PROBES);
     return found;
 }
 
 static void remember(uint64_t signature, bl_value probed) {
-    pthread_mutex_lock(&lock);
+    lock(LOCK_PROBES);
     struct answer *row = answers[signature % ROWS];
     bl_value evicted = row[WAYS - 1].probed;
     memmove(row + 1, row, (WAYS - 1) * sizeof *row);
     row[0] = (struct answer){signature, value_retain(probed)};
-    pthread_mutex_unlock(&lock);
+    unlock(LOCK_PROBES);
     value_release(evicted);
 }
 
 void probe_forget(void) {
-    pthread_mutex_lock(&lock);
+    lock(LOCK_PROBES);
     for (int row = 0; row < ROWS; row++)
         for (int way = 0; way < WAYS; way++)
             value_release(answers[row][way].probed);
     memset(answers, 0, sizeof answers);
-    pthread_mutex_unlock(&lock);
+    unlock(LOCK_PROBES);
 }
 
 static void free_outline(void *payload) {

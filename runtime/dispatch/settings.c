@@ -1,12 +1,11 @@
 /* The fallback setting, warnings and the seed. */
 #include "dispatch/dispatch.h"
+#include "value/lock.h"
 
-#include <pthread.h>
 #include <stdio.h>
 
 static _Atomic bl_fallback process_fallback = BL_FALLBACK_WARN;
 
-static pthread_mutex_t handler_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct warning_handler {
     void (*handle)(const char *message, void *context);
     void *context;
@@ -29,15 +28,15 @@ bl_fallback bl_set_fallback(bl_fallback fallback) {
 }
 
 void bl_set_warning_handler(void (*handler)(const char *message, void *context), void *context) {
-    pthread_mutex_lock(&handler_lock);
+    lock(LOCK_WARNING_HANDLER);
     warning_handler = (struct warning_handler){handler, context};
-    pthread_mutex_unlock(&handler_lock);
+    unlock(LOCK_WARNING_HANDLER);
 }
 
 void give_warning(const char *message) {
-    pthread_mutex_lock(&handler_lock);
+    lock(LOCK_WARNING_HANDLER);
     struct warning_handler current = warning_handler;
-    pthread_mutex_unlock(&handler_lock);
+    unlock(LOCK_WARNING_HANDLER);
     if (current.handle)
         current.handle(message, current.context);
     else

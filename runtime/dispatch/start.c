@@ -2,9 +2,10 @@
 #include "dispatch/dispatch.h"
 #include "dispatch/pool.h"
 #include "ops/registry.h"
+#include "value/lock.h"
 #include "value/print.h"
 
-#include <pthread.h>
+#include <batchlift/settings.h>
 
 static void retain_payload(void *payload) {
     cell_retain(payload);
@@ -28,6 +29,7 @@ static const shim_hooks hooks = {
     .unreadable_message = HOST_READ_MESSAGE,
     .allocate = pool_allocate,
     .free = pool_free,
+    .free_idle = bl_empty_pool,
 };
 
 static const char *op_name(bl_value f) {
@@ -48,15 +50,14 @@ static bl_value start(void) {
 }
 
 bl_value runtime_start(void) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static atomic_bool started;
     if (atomic_load_explicit(&started, memory_order_acquire))
         return BL_NONE;
-    pthread_mutex_lock(&lock);
+    lock(LOCK_START);
     bl_scope scope = bl_enter();
     bl_value outcome = started ? BL_NONE : start();
     started = !bl_failed(outcome);
     bl_value left = bl_leave(scope, outcome);
-    pthread_mutex_unlock(&lock);
+    unlock(LOCK_START);
     return started ? BL_NONE : left;
 }

@@ -3,9 +3,9 @@
 #include "ops/boxed.h"
 #include "ops/nearest.h"
 #include "ops/registry.h"
+#include "value/lock.h"
 #include "value/op_id.h"
 
-#include <pthread.h>
 #include <string.h>
 
 /* Each op takes up to three entries of the index, which is never more than half full. */
@@ -18,7 +18,6 @@ static struct index_entry {
     op_record *_Atomic op;
 } op_index[INDEX_SIZE];
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static op_record *records[MOST_OPS];
 static size_t record_count, builtin_count;
 
@@ -156,9 +155,9 @@ static bl_value add_op(const shim_op *handle) {
 }
 
 static bool visit_op(const shim_op *handle, void *outcome) {
-    pthread_mutex_lock(&lock);
+    lock(LOCK_CATALOG);
     *(bl_value *)outcome = add_op(handle);
-    pthread_mutex_unlock(&lock);
+    unlock(LOCK_CATALOG);
     return !bl_failed(*(bl_value *)outcome);
 }
 
@@ -227,7 +226,7 @@ const op_record *op_of_handle(const shim_op *handle) {
 }
 
 void op_forget(const shim_op *handle) {
-    pthread_mutex_lock(&lock);
+    lock(LOCK_CATALOG);
     uint64_t key = (uintptr_t)shim_op_identity(handle);
     op_record *op = look_up(key);
     if (op) {
@@ -235,7 +234,7 @@ void op_forget(const shim_op *handle) {
         op->handle = NULL;
         enter(key, NULL);
     }
-    pthread_mutex_unlock(&lock);
+    unlock(LOCK_CATALOG);
 }
 
 int op_param_index(const op_record *op, const char *name) {

@@ -62,7 +62,8 @@ static bl_value exception_as_error(void) {
 
 bl_value call_python(PyObject *callable, bl_value args) {
     PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *arguments = to_object(args), *result = NULL;
+    /* An exception that libtorch left pending (see call_library) must not be lost by going on. */
+    PyObject *arguments = PyErr_Occurred() ? NULL : to_object(args), *result = NULL;
     if (arguments && host_enter()) {
         result = PyObject_Call(callable, arguments, NULL);
         host_leave();
@@ -86,7 +87,9 @@ PyObject *call_library(bl_value f, PyObject *args) {
         PyThreadState *state = PyEval_SaveThread();
         bl_value value = bl_apply(f, arguments);
         PyEval_RestoreThread(state);
-        result = frame.warning ? raise_again(frame.warning) : to_object(value);
+        /* Python code that libtorch called, such as a hook, leaves its exception pending. */
+        if (!PyErr_Occurred())
+            result = frame.warning ? raise_again(frame.warning) : to_object(value);
     }
     /* Releasing values runs finalizers, which must not find an exception set. */
     PyObject *exception = result ? NULL : take_exception();

@@ -27,7 +27,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && !(call_start(module) && convert_start(module) && add_bindings(module) &&
                     PyModule_AddStringConstant(module, "version", bl_version()) == 0 &&
-                    PyModule_AddIntConstant(module, "MAX_TREE_DEPTH", BL_MAX_TREE_DEPTH) == 0))
+                    PyModule_AddIntConstant(module, "MAX_TREE_DEPTH", BL_MAX_TREE_DEPTH) == 0 &&
+                    PyModule_AddIntConstant(module, "MAX_TREE_SIZE", BL_MAX_TREE_SIZE) == 0))
         Py_CLEAR(module);
     return module;
 }

@@ -4,6 +4,7 @@
  * call gave, such as a size of 0 or two shapes that did not match, never leaves that scope. */
 #include "value/slot.h"
 
+#include <batchlift/settings.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,11 +27,19 @@ static void *noted(void *memory) {
 }
 
 void *memory_new(size_t count, size_t size) {
-    return noted(must_fail(count, size) ? NULL : calloc(count ? count : 1, size ? size : 1));
+    if (must_fail(count, size))
+        return noted(NULL);
+    size_t bytes = count && size ? count * size : 1;
+    void *fresh = calloc(1, bytes);
+    return noted(!fresh && bl_empty_pool() ? calloc(1, bytes) : fresh);
 }
 
 void *memory_resize(void *memory, size_t count, size_t size) {
-    return noted(must_fail(count, size) ? NULL : realloc(memory, count && size ? count * size : 1));
+    if (must_fail(count, size))
+        return noted(NULL);
+    size_t bytes = count && size ? count * size : 1;
+    void *resized = realloc(memory, bytes);
+    return noted(!resized && bl_empty_pool() ? realloc(memory, bytes) : resized);
 }
 
 void memory_free(void *memory) {

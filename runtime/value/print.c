@@ -5,6 +5,7 @@
 #include "value/text.h"
 
 #include <batchlift/ops.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -104,21 +105,33 @@ static void put_tensor(printer *p, bl_value tensor) {
 
 static void put_value(printer *p, bl_value value);
 
+bool is_tagged_dict(bl_value value) {
+    return bl_kind_of(value) == BL_KIND_DICT && item_count(value) > 0 &&
+           is_tuple(items_of(value)[0]) && item_count(items_of(value)[0]) == 0 &&
+           fnmatch("<* [0-9]*>", bl_as_string(bl_key_at(value, 0)), 0) == 0;
+}
+
+bool key_is_position(bl_value dict, size_t index) {
+    const char *key = is_tagged_dict(dict) ? bl_as_string(bl_key_at(dict, index)) : "";
+    return *key && !key[strspn(key, "0123456789")];
+}
+
 static void put_container(printer *p, bl_value container) {
-    bool tuple = is_tuple(container);
-    size_t count = item_count(container);
-    put(p, tuple ? "(" : "{");
-    for (size_t i = 0; i < count && !stopped(p); i++) {
-        put(p, "%s", i ? ", " : "");
+    bool tuple = is_tuple(container), tagged = p->brief && is_tagged_dict(container);
+    size_t count = item_count(container), first = tagged;
+    const char *class_name = tagged ? bl_as_string(bl_key_at(container, 0)) + 1 : "";
+    put(p, "%.*s%s", (int)strcspn(class_name, " "), class_name, tuple || tagged ? "(" : "{");
+    for (size_t i = first; i < count && !stopped(p); i++) {
+        put(p, "%s", i > first ? ", " : "");
         if (p->brief && i == BRIEF_ITEMS) {
             put(p, "and %zu more", count - i);
             break;
         }
-        if (!tuple)
+        if (!tuple && !(tagged && key_is_position(container, i)))
             put(p, "\"%s\": ", bl_as_string(bl_key_at(container, i)));
         put_value(p, items_of(container)[i]);
     }
-    put(p, "%s", !tuple ? "}" : count == 1 ? ",)" : ")");
+    put(p, "%s", tagged ? ")" : !tuple ? "}" : count == 1 ? ",)" : ")");
 }
 
 static void put_number(printer *p, bl_value value) {

@@ -13,4 +13,11 @@ typedef struct print_hooks {
 
 void print_set_hooks(const print_hooks *given);
 
+/* Whether a dict stands for a host's container, such as a Python list. Its first key is then a tag,
+ * "<class number>", which holds (), and positions are written as keys. Messages hide both. */
+bool is_tagged_dict(bl_value value);
+
+/* Whether the key at `index` of such a dict is only a position. */
+bool key_is_position(bl_value dict, size_t index);
+
 #endif

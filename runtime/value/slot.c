@@ -1,7 +1,7 @@
 /* The table of slots, and reference counting. */
 #include "value/slot.h"
+#include "value/lock.h"
 
-#include <pthread.h>
 #include <string.h>
 
 /* Free slots move between a thread and the shared list this many at a time. */
@@ -10,10 +10,9 @@ enum { BUNDLE = 256 };
 slot *_Atomic slot_chunks[MOST_CHUNKS];
 
 static struct {
-    pthread_mutex_t lock;
     slot *free;
     uint32_t chunk_count;
-} shared = {.lock = PTHREAD_MUTEX_INITIALIZER};
+} shared;
 
 static _Thread_local struct {
     slot *free, *dying;
@@ -45,18 +44,18 @@ static void add_chunk(void) {
 }
 
 static bool refill(void) {
-    pthread_mutex_lock(&shared.lock);
+    lock(LOCK_SLOTS);
     if (!shared.free)
         add_chunk();
     local.free_count += move_slots(&shared.free, &local.free, BUNDLE);
-    pthread_mutex_unlock(&shared.lock);
+    unlock(LOCK_SLOTS);
     return local.free != NULL;
 }
 
 static void give_back(size_t count) {
-    pthread_mutex_lock(&shared.lock);
+    lock(LOCK_SLOTS);
     local.free_count -= move_slots(&local.free, &shared.free, count);
-    pthread_mutex_unlock(&shared.lock);
+    unlock(LOCK_SLOTS);
 }
 
 void slot_end_thread(void) {

@@ -1,5 +1,7 @@
 #include "value/tree.h"
 
+#include "value/print.h"
+
 /* Branches up to this size are mapped without heap memory. */
 enum { FEW = 16 };
 
@@ -14,8 +16,9 @@ const char *path_text(const tree_path *path) {
     const char *above = path_text(path->parent);
     if (is_tuple(path->container))
         return bl_as_string(format_string("%s[%zu]", above, path->index));
-    return bl_as_string(
-        format_string("%s[\"%s\"]", above, bl_as_string(bl_key_at(path->container, path->index))));
+    const char *key = bl_as_string(bl_key_at(path->container, path->index));
+    const char *quote = key_is_position(path->container, path->index) ? "" : "\"";
+    return bl_as_string(format_string("%s[%s%s%s]", above, quote, key, quote));
 }
 
 bl_value tree_map(bl_value tree, bl_value (*visit)(bl_value leaf, void *context), void *context) {
@@ -49,14 +52,18 @@ typedef struct prefix_walk {
     void *context;
 } prefix_walk;
 
+static bl_value mismatch(bl_value tree, bl_value prefix, const tree_path *path, const char *name) {
+    return fail("%s%s is %s, which does not match %s", name, path_text(path), describe(prefix),
+                describe(tree));
+}
+
 static bl_value walk_prefix(bl_value tree, bl_value prefix, const tree_path *path,
                             const prefix_walk *walk) {
     bool descends = is_branch(prefix);
     size_t count = item_count(tree);
     if (descends ? bl_kind_of(prefix) != bl_kind_of(tree) || item_count(prefix) != count
                  : walk->whole && is_branch(tree))
-        return fail("%s%s is %s, which does not match %s", walk->name, path_text(path),
-                    describe(prefix), describe(tree));
+        return mismatch(tree, prefix, path, walk->name);
     if (!is_branch(tree))
         return walk->visit(tree, prefix, path, walk->context);
     bl_value few[FEW], *mapped = count <= FEW ? few : scratch(count, sizeof *mapped);
@@ -65,6 +72,8 @@ static bl_value walk_prefix(bl_value tree, bl_value prefix, const tree_path *pat
     for (size_t i = 0; i < count; i++) {
         tree_path below = {path, tree, i};
         const bl_value *entry = descends ? counterpart(tree, i, prefix) : &prefix;
+        if (!entry && i == 0 && is_tagged_dict(tree))
+            return mismatch(tree, prefix, path, walk->name);
         if (!entry)
             return fail("%s%s is missing", walk->name, path_text(&below));
         TRY(mapped[i] = walk_prefix(items_of(tree)[i], *entry, &below, walk));

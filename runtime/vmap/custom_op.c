@@ -1,8 +1,8 @@
 /* Users' batching rules for libtorch ops, as entries of the registry. */
+#include "value/lock.h"
 #include "vmap/batch_level.h"
 
 #include <batchlift/custom.h>
-#include <pthread.h>
 
 /* An op has at most one of these, for good: another thread may be in the middle of using it. */
 typedef struct user_entry {
@@ -13,7 +13,6 @@ typedef struct user_entry {
     struct user_entry *next;
 } user_entry;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static user_entry *entries;
 
 static user_entry *entry_of(const op_record *op) {
@@ -24,9 +23,9 @@ static user_entry *entry_of(const op_record *op) {
 }
 
 static bl_value run_user_rule(batch_call *c) {
-    pthread_mutex_lock(&lock);
+    lock(LOCK_USER_RULES);
     bl_value function = value_hold(entry_of(c->op)->function);
-    pthread_mutex_unlock(&lock);
+    unlock(LOCK_USER_RULES);
     if (is_none(function))
         return DECLINE;
     size_t count = (size_t)c->op->param_count;
@@ -55,14 +54,14 @@ bl_value bl_register_batching_rule(const char *name, bl_value rule) {
                     op_overloads(name)->name);
     if (!is_none(rule) && bl_kind_of(rule) != BL_KIND_FUNCTION)
         return fail_kind(rule, "a batching rule", "a function or none");
-    pthread_mutex_lock(&lock);
+    lock(LOCK_USER_RULES);
     user_entry *entry = entry_of(op) ? entry_of(op) : entry_new(op);
     bl_value replaced = entry ? entry->function : BL_NONE;
     if (entry) {
         entry->function = value_retain(rule);
         registry_set(RULES_BATCHING, op, is_none(rule) ? entry->previous : &entry->entry);
     }
-    pthread_mutex_unlock(&lock);
+    unlock(LOCK_USER_RULES);
     value_release(replaced);
     return entry ? BL_NONE : OUT_OF_MEMORY;
 }

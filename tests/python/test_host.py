@@ -1,9 +1,12 @@
 """Living in a Python process: exceptions, warnings, printing, threads and torch.func."""
 
+import re
+import resource
 import threading
 import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import batchlift
 import pytest
@@ -11,6 +14,7 @@ import torch
 from batchlift import grad, jvp, vjp, vmap
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def op_without_rule(name):
@@ -155,3 +159,73 @@ def test_pytorchs_dual_tensors_can_be_made_for_each_example(in_dims):
     with forward_ad.dual_level():
         duals = vmap(forward_ad.make_dual, in_dims=in_dims)(*args)
         assert_close(list(forward_ad.unpack_dual(duals)), expected)
+
+
+def test_an_exception_from_code_that_libtorch_calls_arrives_too():
+    def fail(*_):
+        raise KeyError
+
+    def hooked(x):
+        y = x * 2
+        y.register_hook(fail)
+        return y.sum()
+
+    class FailingSine(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return (fail if func is torch.ops.aten.sin.default else func)(*args, **kwargs or {})
+
+    x = torch.ones(2, 3)
+    with pytest.raises(KeyError):
+        grad(hooked)(x)
+    with pytest.raises(KeyError), FailingSine():
+        vmap(torch.sin)(x)
+    assert_close(vmap(torch.sin)(x), x.sin())
+
+
+@pytest.mark.parametrize("bad", [2**70, 1.5, b"\xff", "a\0", object()])
+@pytest.mark.parametrize(
+    ("option", "call"),
+    [
+        ("cache_size", lambda bad: batchlift.compile(torch.sin, cache_size=bad)),
+        ("opset", lambda bad: batchlift.export_onnx("none/m.onnx", torch.sin, (), opset=bad)),
+        ("op's name", lambda bad: batchlift.register_batching_rule(bad, None)),
+        ("max_iterations", lambda bad: batchlift.while_loop(id, id, (), max_iterations=bad)),
+        ("mantissa_bits", lambda bad: batchlift.reduce_precision(torch.ones(1), 5, bad)),
+        ("source", lambda bad: batchlift.axis_broadcast((), "i", bad)),
+        ("axis_name", lambda bad: batchlift.axis_sum((), bad)),
+        ("axis_name", lambda bad: vmap(torch.sin, axis_name=bad)),
+    ],
+)
+def test_a_bad_option_is_called_by_its_own_name(option, call, bad):
+    with pytest.raises(batchlift.Error, match=f"{option} (must be|is out of range)"):
+        call(bad)
+
+
+@pytest.mark.parametrize("double", [lambda t: (t, t), lambda t: [t, t], lambda t: {"a": t, 1: t}])
+def test_a_vast_tree_of_shared_containers_is_refused(double):
+    tree = None
+    for _ in range(40):
+        tree = double(tree)
+    with pytest.raises(batchlift.Error, match="a tree holds at most"):
+        batchlift.stop_gradient(tree)
+
+
+def test_idle_buffers_are_given_back_before_an_allocation_fails():
+    size = 160 << 20
+    vmap(lambda x: torch.empty(size, dtype=torch.uint8).numel() * x)(torch.ones(1))
+    used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (used + size // 2, limits[1]))
+    try:
+        assert torch.empty(size - (8 << 20), dtype=torch.uint8).data_ptr()
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
+
+
+def test_messages_show_containers_as_they_were_given():
+    x = torch.ones(2)
+    pullback = vjp(lambda x: [x, x], x)[1]
+    with pytest.raises(batchlift.Error, match=re.escape("match list(float32[2], float32[2])")):
+        pullback({1: x, 2: x})
+    with pytest.raises(batchlift.Error, match=re.escape("args[0][1] is 3")):
+        vmap(lambda xs: xs)([x, 3])

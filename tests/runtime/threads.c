@@ -1,7 +1,14 @@
 /* Transforms on several threads at once. */
 #include "tests/support/programs.h"
 
+#include "aten/mutexes.h"
+#include "value/lock.h"
+
 #include <pthread.h>
+#include <signal.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
 
 enum { THREADS = 4, ROUNDS = 20 };
 
@@ -61,4 +68,47 @@ FUNCTION(use_on_another_thread) {
 
 TEST(a_mapped_tensor_belongs_to_its_thread) {
     assert_fails(BL_CALL(bl_vmap(FN(use_on_another_thread)), f32("[1, 2]")), "escaped from vmap");
+}
+
+typedef struct holder {
+    pthread_barrier_t holding;
+    int index; /* of our locks, and then the shim's */
+} holder;
+
+static void set_locked(int index, bool locked) {
+    if (index < LOCKS)
+        (locked ? lock : unlock)((lock_name)index);
+    else
+        (locked ? pthread_mutex_lock : pthread_mutex_unlock)(shim_mutex(index - LOCKS));
+}
+
+static void *hold_for_a_while(void *context) {
+    holder *self = context;
+    set_locked(self->index, true);
+    pthread_barrier_wait(&self->holding);
+    nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);
+    set_locked(self->index, false);
+    return NULL;
+}
+
+TEST_ROUNDS(a_child_is_not_stuck_on_a_lock_that_another_thread_held, LOCKS + SHIM_MUTEXES) {
+    bl_value f = bl_compile(bl_vmap(bl_op("neg"))), x = f32("[1, 2]"), expected = f32("[-1, -2]");
+    holder other = {.index = _i};
+    pthread_t thread;
+    pthread_barrier_init(&other.holding, NULL, 2);
+    ck_assert_int_eq(pthread_create(&thread, NULL, hold_for_a_while, &other), 0);
+    pthread_barrier_wait(&other.holding);
+    pid_t child = fork();
+    if (child == 0) {
+        signal(SIGALRM, SIG_DFL);
+        alarm(60);
+        set_locked(_i, true);
+        set_locked(_i, false);
+        _exit(difference(BL_CALL(f, x), expected, 0) != NULL);
+    }
+    int status = -1;
+    ck_assert_int_eq(waitpid(child, &status, 0), child);
+    ck_assert_int_eq(pthread_join(thread, NULL), 0);
+    pthread_barrier_destroy(&other.holding);
+    ck_assert_int_eq(status, 0);
 }

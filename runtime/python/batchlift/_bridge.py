@@ -7,6 +7,8 @@ binding has to know how a transform arranges its results.
 
 import functools
 import itertools
+import math
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -58,6 +60,37 @@ class _Kind:
 
 _LIST = _Kind(list, None)
 
+# The thread that holds the lock during a fork is not in the child.
+os.register_at_fork(after_in_child=lambda: setattr(_Kind, "_lock", threading.RLock()))
+
+
+def _check_size(tree: Any) -> None:
+    """Refuses a tree that is too large, in a time that goes with its distinct containers."""
+    sizes: dict[int, tuple[Any, int]] = {}  # each node is held, so that its id stays its own
+
+    def size(node: Any, depth: int) -> int:
+        if type(node) in _LEAVES or depth > _native.MAX_TREE_DEPTH:
+            return 1
+        if id(node) not in sizes:
+            kind = pytree.SUPPORTED_NODES.get(pytree._get_node_type(node))
+            children = kind.flatten_fn(node)[0] if kind else ()
+            sizes[id(node)] = node, 1 + sum(size(child, depth + 1) for child in children)
+        return sizes[id(node)][1]
+
+    if size(tree, 0) - 1 > _native.MAX_TREE_SIZE:
+        raise _native.Error(f"a tree holds at most {_native.MAX_TREE_SIZE} values")
+
+
+class _Walk:
+    """What is known so far of a tree that is being lowered."""
+
+    __slots__ = ("left", "root")
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+        # Shared containers can make a tree vast, so it is measured after this many values.
+        self.left: float = 100_000
+
 
 class Bridge:
     """Converts trees for the calls that belong together, and keeps their kinds of node alive."""
@@ -65,25 +98,34 @@ class Bridge:
     def __init__(self) -> None:
         self._kinds: set[_Kind] = set()
 
-    def lower(self, tree: Any, depth: int = 0) -> Any:
+    def lower(self, tree: Any) -> Any:
         """A pytree as the library takes it."""
+        return tree if type(tree) in _LEAVES else self._lower(tree, 0, _Walk(tree))
+
+    def _lower(self, tree: Any, depth: int, walk: _Walk) -> Any:
         node_type: Any = type(tree)
         if node_type in _LEAVES:
             return tree
         if depth > _native.MAX_TREE_DEPTH:
             raise _native.Error(f"containers nest at most {_native.MAX_TREE_DEPTH} deep")
+        if walk.left < 0:
+            walk.left = math.inf
+            _check_size(walk.root)
         depth += 1
         if node_type is tuple:
-            return tuple([self.lower(child, depth) for child in tree])
+            walk.left -= len(tree)
+            return tuple([self._lower(child, depth, walk) for child in tree])
         if node_type is dict and all(map(_is_plain_key, tree)):
-            return {key: self.lower(child, depth) for key, child in tree.items()}
+            walk.left -= len(tree)
+            return {key: self._lower(child, depth, walk) for key, child in tree.items()}
         node_type = pytree._get_node_type(tree)
         if node_type not in pytree.SUPPORTED_NODES:
             return tree
         children, context = pytree.SUPPORTED_NODES[node_type].flatten_fn(tree)
+        walk.left -= len(children)
         kind = _LIST if node_type is list else _Kind.of(node_type, context)
         self._kinds.add(kind)
-        lowered = [self.lower(child, depth) for child in children]
+        lowered = [self._lower(child, depth, walk) for child in children]
         return {kind.tag: (), **dict(zip(kind.labels(len(lowered)), lowered, strict=True))}
 
     def lift(self, tree: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from . import _native
 from ._bridge import Bridge
+from ._settings import integer
 
 
 class Compiled:
@@ -52,6 +53,6 @@ def compile(func: Callable[..., Any], *, cache_size: int | None = None) -> Compi
     """
     if not callable(func):
         raise TypeError(f"compile takes a function, not {type(func).__name__}")
-    if cache_size is not None and cache_size < 1:
+    if cache_size is not None and (cache_size := integer("cache_size", cache_size)) < 1:
         raise ValueError(f"compile: cache_size must be positive, not {cache_size}")
     return Compiled(func, cache_size or 0)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ._bridge import Bridge
+from ._settings import integer
 from ._transforms import Function
 
 
@@ -55,7 +56,9 @@ def while_loop(
     callbacks = _callbacks(bridge, "while_loop", cond_fn, body_fn)
     if max_iterations is None:
         return bridge.call("while_loop", *callbacks, init)
-    return bridge.call("while_loop_bounded", *callbacks, init, max_iterations)
+    return bridge.call(
+        "while_loop_bounded", *callbacks, init, integer("max_iterations", max_iterations)
+    )
 
 
 def scan(

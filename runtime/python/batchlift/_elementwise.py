@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ._bridge import Bridge
+from ._settings import integer
 
 
 def _call(name: str, *args: Any) -> torch.Tensor:
@@ -19,7 +20,8 @@ def cbrt(x: torch.Tensor) -> torch.Tensor:
 
 def reduce_precision(x: torch.Tensor, exponent_bits: int, mantissa_bits: int) -> torch.Tensor:
     """`x` rounded to a narrower floating format, in its own dtype. The derivative is 1."""
-    return _call("reduce_precision", x, exponent_bits, mantissa_bits)
+    bits = integer("exponent_bits", exponent_bits), integer("mantissa_bits", mantissa_bits)
+    return _call("reduce_precision", x, *bits)
 
 
 def popcount(x: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._bridge import Bridge
+from ._settings import integer, text
 from ._transforms import Function
 
 
@@ -29,4 +30,5 @@ def export_onnx(
     names = [
         tuple(given) if isinstance(given, list) else given for given in (input_names, output_names)
     ]
-    bridge.call("export_onnx", os.fspath(path), bridge.callback(func), args, opset, *names)
+    path, opset = text("the path", os.fsdecode(path)), integer("opset", opset)
+    bridge.call("export_onnx", path, bridge.callback(func), args, opset, *names)

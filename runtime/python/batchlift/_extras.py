@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from ._bridge import Bridge, transformed
-from ._settings import RANDOMNESSES
+from ._settings import RANDOMNESSES, text
 from ._transforms import Argnums, Function
 
 
@@ -29,7 +29,7 @@ def check(
     by: every floating tensor, the arguments at those positions, or nothing.
     """
     bridge = Bridge()
-    options = in_dims, argnums == "all", argnums, float(tolerance or 0)
+    options = in_dims, isinstance(argnums, str) and argnums == "all", argnums, float(tolerance or 0)
     bridge.call("check", bridge.callback(func), args, *options)
 
 
@@ -46,7 +46,7 @@ def register_batching_rule(op: str, rule: Callable[[Any, Any, str], Any] | None)
         result = rule(args, in_dims, RANDOMNESSES[randomness])
         return _as_tuples(result)
 
-    Bridge().call("register_batching_rule", op, rule and call)
+    Bridge().call("register_batching_rule", text("the op's name", op), rule and call)
 
 
 def _as_tuples(result: Any) -> Any:

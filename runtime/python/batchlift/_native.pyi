@@ -7,6 +7,7 @@ class Handle:
     def __call__(self, *args: Any) -> Any: ...
 
 MAX_TREE_DEPTH: int
+MAX_TREE_SIZE: int
 functions: dict[str, Handle]
 version: str
 

@@ -1,6 +1,7 @@
-"""Process-wide settings, and the options that are given by name."""
+"""Process-wide settings, and the checks of options on their way to the library."""
 
-from typing import Literal
+import operator
+from typing import Any, Literal
 
 from . import _native
 
@@ -17,6 +18,26 @@ def choice(option: str, value: str | None, choices: tuple[str | None, ...]) -> i
         names = ", ".join(repr(name) for name in choices if name)
         raise _native.Error(f"{option} must be one of {names}, not {value!r}")
     return choices.index(value)
+
+
+def integer(option: str, value: Any) -> int:
+    """`value` as an integer that C can hold."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise _native.Error(f"{option} must be an integer, not {value!r}") from None
+    if not -(2**63) <= number < 2**63:
+        raise _native.Error(f"{option} is out of range: {number} does not fit in 64 bits")
+    return number
+
+
+def text(option: str, value: Any) -> str:
+    """`value` as a string that C can hold."""
+    if not isinstance(value, str):
+        raise _native.Error(f"{option} must be a string, not {value!r}")
+    if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in value):
+        raise _native.Error(f"{option} must be valid Unicode without a NUL, not {value!r}")
+    return str.__str__(value)
 
 
 def set_fallback(fallback: Fallback) -> Fallback:

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from ._bridge import Bridge, transformed
 from ._native import Error
-from ._settings import FALLBACKS, RANDOMNESSES, Fallback, choice
+from ._settings import FALLBACKS, RANDOMNESSES, Fallback, choice, text
 
 Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]
@@ -51,7 +51,7 @@ def vmap(
         _chunks(chunk_size),
         choice("randomness", randomness, RANDOMNESSES),
         choice("fallback", fallback, FALLBACKS),
-        axis_name,
+        None if axis_name is None else text("axis_name", axis_name),
     )
 
 
