@@ -133,8 +133,10 @@ static bool reduce(lowering *l, const char *before, opcode combine, const char *
     return set_result(l, 0, after ? FORMULA(l->plan, after, total, count) : total);
 }
 
+/* A sum starts from +0, which shows even where its only term is -0. */
 static bool sum(lowering *l) {
-    return reduce(l, NULL, OP_ADD, l->rule->text);
+    bool one_term = bl_numel(l->node->args[0]) == bl_numel(result_ref(l, 0));
+    return reduce(l, one_term ? "a + 0" : NULL, OP_ADD, l->rule->text);
 }
 
 static bool maximum(lowering *l) {

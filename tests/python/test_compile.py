@@ -102,3 +102,17 @@ def test_a_model_that_holds_its_compiled_method_is_freed():
     del model
     gc.collect()
     assert gone() is None
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 1), (3, 2)])
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean])
+@pytest.mark.parametrize("dims", [(), (-1,)])
+def test_a_sum_of_negative_zeros_has_the_loops_sign(shape, reduce, dims):
+    def f(x):
+        return 1 / reduce(x, *dims)
+
+    xs = torch.full((2, *shape), -0.0)
+    expected = torch.stack([f(x) for x in xs])
+    alone, batched = bl.compile(f), bl.compile(bl.vmap(f))
+    for _ in range(2):
+        assert_close((alone(xs[0]), batched(xs)), (expected[0], expected))
