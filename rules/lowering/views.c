@@ -174,8 +174,10 @@ static bool lower_scatter(lowering *l) {
 }
 
 /* clang-format off */
-#define VIEW(function)    {lower_view, .view = (function), .any_size = true}
-#define SCATTER(function) {lower_scatter, .view = (function)}
+#define VIEW(function)          {lower_view, .view = (function), .any_size = true}
+#define SCATTER(function)       {lower_scatter, .view = (function), .in_place = "copy_"}
+#define ONTO_ZEROS(function)    {lower_scatter, .view = (function)}
+#define INDEXED(writer, reader) {.in_place = (writer), .check = (reader)}
 
 static const lowering_entry table[] = {
     {"view",              {lower_same, .any_size = true}},
@@ -197,9 +199,17 @@ static const lowering_entry table[] = {
     {"select_scatter",    SCATTER(selection_of)},
     {"slice_scatter",     SCATTER(slice_of)},
     {"diagonal_scatter",  SCATTER(diagonal_of)},
-    {"select_backward",   SCATTER(selection_of)},
-    {"slice_backward",    SCATTER(slice_of)},
-    {"diagonal_backward", SCATTER(diagonal_of)},
+    {"select_backward",   ONTO_ZEROS(selection_of)},
+    {"slice_backward",    ONTO_ZEROS(slice_of)},
+    {"diagonal_backward", ONTO_ZEROS(diagonal_of)},
+
+    {"index_put",         INDEXED("index_put_", "index.Tensor")},
+    {"_index_put_impl",   INDEXED("_index_put_impl_", "index.Tensor")},
+    {"index_copy",        INDEXED("index_copy_", "index_select")},
+    {"index_add",         INDEXED("index_add_", "index_select")},
+    {"scatter.src",       INDEXED("scatter_.src", "gather")},
+    {"scatter.value",     INDEXED("scatter_.value", "gather")},
+    {"scatter_add",       INDEXED("scatter_add_", "gather")},
 };
 /* clang-format on */
 LOWERING_RULES(table);

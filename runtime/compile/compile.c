@@ -4,6 +4,7 @@
 #include "compile/plan.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/options.h"
+#include "graph/sharing.h"
 
 #include <batchlift/compile.h>
 #include <inttypes.h>
@@ -60,13 +61,11 @@ static uint64_t surroundings_of(const entry *known, const signature *key) {
     size_t captured = item_count(known->captures), count = captured + key->leaf_count;
     signature sum = {0};
     signature_add_tree(&sum, known->captures, WITH_LAYOUT);
+    memory_set seen = known->writes ? memory_set_new(count) : (memory_set){0};
     for (size_t i = 0; (known->uses_offsets || known->writes) && i < count; i++) {
         bl_value tensor = i < captured ? captures[i] : key->leaves[i - captured];
         signature_add_word(&sum, known->uses_offsets ? (uint64_t)meta_of(tensor).offset : 0);
-        const void *memory = known->writes ? memory_identity(tensor) : NULL;
-        for (size_t j = 0; memory && j < i; j++)
-            if (memory == memory_identity(j < captured ? captures[j] : key->leaves[j - captured]))
-                signature_add_word(&sum, j);
+        signature_add_word(&sum, known->writes ? memory_set_add(&seen, tensor) : 0);
     }
     return sum.hash + sum.is_special;
 }

@@ -77,18 +77,32 @@ static bool is_operand(bl_value leaf) {
     return is_tensor(leaf) && !meta_of(leaf).wrapped_number;
 }
 
-static void lower_call(lowering *l) {
-    plan *p = l->plan;
-    const graph_node *node = l->node;
+struct call_site *call_site_new(plan *p, const graph_node *node) {
     size_t count = item_count(node->results);
     for (tensor_walk walk = walk_tensors(node->op, node->args); next_tensor(&walk);)
         count++;
     struct call_site *call = memory_new(1, sizeof *call + count * sizeof(strided));
-    if (!call || !(call->node = copy_node(node))) {
+    if (call && (call->node = copy_node(node)))
+        return call;
+    memory_free(call);
+    p->failed = true;
+    return NULL;
+}
+
+void add_call(plan *p, struct call_site *call) {
+    add_step(p, &(step){STEP_CALL, .call = call});
+    if (p->failed) {
+        free_node(call->node);
         memory_free(call);
-        p->failed = true;
-        return;
     }
+}
+
+static void lower_call(lowering *l) {
+    plan *p = l->plan;
+    const graph_node *node = l->node;
+    struct call_site *call = call_site_new(p, node);
+    if (!call)
+        return;
     strided *next = call->tensors;
     for (tensor_walk walk = walk_tensors(node->op, node->args); next_tensor(&walk);) {
         const graph_value *value = graph_value_of(l->g, walk.tensor);
@@ -107,14 +121,12 @@ static void lower_call(lowering *l) {
             p, IN_CALL_RESULT, &meta, same_strides(&meta, dense.at) ? meta.strides : dense.at);
         call->result_count++;
     }
-    add_step(p, &(step){STEP_CALL, .call = call});
-    if (p->failed) {
-        free_node(call->node);
-        memory_free(call);
-    }
+    if (l->rule && l->rule->in_place && !l->rule->view && !node->written)
+        call->in_place = op_named(l->rule->in_place);
+    add_call(p, call);
 }
 
-static const lowering_rule *rule_of(const op_record *op) {
+const lowering_rule *lowering_rule_of(const op_record *op) {
     const lowering_entry *entry = registry_find(RULES_LOWERING, op);
     return entry ? &entry->rule : NULL;
 }
@@ -125,13 +137,13 @@ static bool is_computable(bl_value ref) {
 }
 
 static bool lower_by_rule(lowering *l) {
-    l->rule = rule_of(l->node->op);
+    l->rule = lowering_rule_of(l->node->op);
     bool computable = true;
     for (tensor_walk walk = walk_tensors(l->node->op, l->node->args); next_tensor(&walk);)
         computable &= is_computable(walk.tensor);
     for (size_t i = 0; i < item_count(l->node->results); i++)
         computable &= is_computable(result_ref(l, i));
-    return l->rule && (computable || l->rule->any_size) && l->rule->run(l);
+    return l->rule && l->rule->run && (computable || l->rule->any_size) && l->rule->run(l);
 }
 
 /* The two ends ------------------------------------------------------------------------------- */
@@ -149,24 +161,16 @@ static void lower_sources(lowering *l) {
     }
 }
 
-static const graph_value *written_target(const graph *g, const graph_value *source) {
-    for (size_t i = 0; i < g->write_count; i++)
-        if (g->writes[i].source == source)
-            return g->writes[i].target;
-    return NULL;
-}
-
 /* An output gets memory of its own, laid out as when it was recorded, unless it was a view: then it
  * is that view of the memory that its source gets. `owned` has what each value has got so far. */
 static strided lower_output(lowering *l, const graph_value *value, strided *owned, int depth) {
     enum { LONGEST_CHAIN = 64 };
     plan *p = l->plan;
-    const graph_value *target = written_target(l->g, value);
-    if (target || value->origin == FROM_INPUT || value->origin == FROM_CAPTURE)
-        return l->tensors[(target ? target : value)->id];
     strided *own = &owned[value->id];
     if (own->buffer)
         return *own;
+    if (value->origin == FROM_INPUT || value->origin == FROM_CAPTURE)
+        return l->tensors[value->id];
     if (value->node && value->node->is_view && depth < LONGEST_CHAIN) {
         const graph_value *source = graph_value_of(l->g, value->node->args[0]);
         owned[source->id] = lower_output(l, source, owned, depth + 1);
@@ -189,16 +193,18 @@ static strided lower_output(lowering *l, const graph_value *value, strided *owne
     return *own;
 }
 
-static void lower_ends(lowering *l) {
+static void lower_outputs(lowering *l) {
     plan *p = l->plan;
     const graph *g = l->g;
     bl_value leaves = bl_tree_leaves(g->outputs);
     strided *owned = scratch(g->value_count, sizeof *owned);
     p->outputs = memory_new(item_count(leaves), sizeof *p->outputs);
-    p->writes = memory_new(2 * g->write_count, sizeof *p->writes);
-    p->failed |= bl_failed(leaves) || !owned || !p->outputs || !p->writes;
+    p->failed |= bl_failed(leaves) || !owned || !p->outputs;
     p->result_like = value_retain(g->outputs);
     p->result_leaves = value_retain(leaves);
+    /* The last contents of a written tensor are that tensor. */
+    for (size_t i = g->write_count; !p->failed && i-- > 0;)
+        owned[g->writes[i].source->id] = l->tensors[g->writes[i].target->id];
     for (size_t i = 0; !p->failed && i < item_count(leaves); i++) {
         if (!is_operand(items_of(leaves)[i]))
             continue;
@@ -210,15 +216,6 @@ static void lower_ends(lowering *l) {
             same_strides(&meta, dense_strides(&meta).at))
             b->output = (int)i;
     }
-    /* All are computed before any is written, since one may be what another held. */
-    for (; !p->failed && p->write_count < g->write_count; p->write_count++) {
-        strided *pair = &p->writes[2 * p->write_count];
-        shim_meta meta = value_meta(g->writes[p->write_count].target);
-        pair[0] = l->tensors[g->writes[p->write_count].target->id];
-        pair[1] = tensor_like(p, IN_ARENA, &meta, dense_strides(&meta).at);
-        add_copy(p, &pair[1], &l->tensors[g->writes[p->write_count].source->id]);
-        p->buffers[pair[1].buffer].kept = true;
-    }
 }
 
 static bool can_express(const graph *g) {
@@ -229,7 +226,7 @@ static bool can_express(const graph *g) {
     }
     for (size_t i = 0; i < g->node_count; i++)
         if (g->nodes[i]->is_view &&
-            !(rule_of(g->nodes[i]->op) && rule_of(g->nodes[i]->op)->any_size))
+            !(lowering_rule_of(g->nodes[i]->op) && lowering_rule_of(g->nodes[i]->op)->any_size))
             return false;
     return true;
 }
@@ -250,6 +247,7 @@ bool lower_graph(plan *p, const graph *g) {
             lower_call(&l);
         p->failed |= bl_failed(bl_leave(scope, BL_NONE));
     }
-    lower_ends(&l);
+    lower_outputs(&l);
+    lower_writes(&l);
     return true;
 }

@@ -16,7 +16,8 @@ typedef struct lowering {
 } lowering;
 
 typedef struct lowering_rule {
-    /* Gives false to decline. It may have added steps by then, which nothing will read. */
+    /* Optional. Gives false to decline. It may have added steps by then, which nothing will read.
+     */
     bool (*run)(lowering *l);
     /* A kind's settings: a formula or a parameter's name, and a view of `x` with these arguments.
      */
@@ -24,6 +25,9 @@ typedef struct lowering_rule {
     strided (*view)(plan *p, strided x, const bl_value *args);
     /* It adds no step, so it also takes tensors that have no elements or very many dims. */
     bool any_size;
+    /* For an op that gives `self` with a part replaced (writes.c): the op that does so in place, to
+     * `view` of it if that is set, and one that fails if that would, and only reads. */
+    const char *in_place, *check;
 } lowering_rule;
 
 typedef struct lowering_entry {
@@ -43,6 +47,16 @@ bool takes_floats(const lowering *l);
 /* The ref of a result, and setting it to a tensor with as many elements. Gives true. */
 bl_value result_ref(const lowering *l, size_t index);
 bool set_result(lowering *l, size_t index, strided tensor);
+
+/* NULL if the op has none. */
+const lowering_rule *lowering_rule_of(const op_record *op);
+
+/* A call of `node` with room for its tensors; NULL on failure. add_call takes it over. */
+struct call_site *call_site_new(plan *p, const graph_node *node);
+void add_call(plan *p, struct call_site *call);
+
+/* Adds the graph's writes to the caller's tensors. No step may follow. */
+void lower_writes(lowering *l);
 
 /* A tensor that the plan holds on to. */
 strided held_tensor(plan *p, bl_value tensor);

@@ -1,6 +1,8 @@
 /* Fuses maps, lets steps write where their results would be copied, and removes dead steps. */
 #include "compile/steps.h"
 
+#include <sys/queue.h>
+
 /* Below this many elements, strides matter less than the number of steps. */
 enum { SMALL = 2048 };
 
@@ -74,40 +76,62 @@ static bool redirect(step *s, const step *copy) {
             continue;
         /* These two rely on the layout that they chose for their results. */
         bool particular = written && (s->kind == STEP_UNPOOL || s->accumulates);
-        if (s->kind == STEP_CALL || particular || !follow_operand(s, i, copy, 1, followed))
+        if (particular || !follow_operand(s, i, copy, 1, followed))
             return false;
         s->operands[i] = followed[0];
     }
     return true;
 }
 
-static bool touches(const step *s, int wanted) {
+/* One of the steps that touch a buffer. */
+typedef struct access {
+    size_t position;
+    STAILQ_ENTRY(access) next;
+} access;
+
+typedef STAILQ_HEAD(, access) access_list;
+
+/* A list for each buffer; NULL when memory has run out. */
+static access_list *list_accesses(const plan *p) {
+    size_t count = 0;
     bool written;
-    for (int i = 0, index; (index = buffer_at(s, i, &written)) >= 0; i++)
-        if (index == wanted)
-            return true;
-    return false;
+    for (size_t position = 0; position < p->step_count; position++)
+        for (int i = 0; buffer_at(p->steps[position], i, &written) >= 0; i++)
+            count++;
+    access_list *lists = scratch(p->buffer_count, sizeof *lists);
+    access *unused = scratch(count, sizeof *unused);
+    if (!lists || !unused)
+        return NULL;
+    for (size_t i = 0; i < p->buffer_count; i++)
+        STAILQ_INIT(&lists[i]);
+    for (size_t position = 0; position < p->step_count; position++) {
+        for (int i = 0, index; (index = buffer_at(p->steps[position], i, &written)) >= 0; i++) {
+            access *added = unused++;
+            added->position = position;
+            STAILQ_INSERT_TAIL(&lists[index], added, next);
+        }
+    }
+    return lists;
 }
 
-static void remove_copy(plan *p, size_t position) {
+static void remove_copy(plan *p, access_list *accesses, size_t position) {
     const step *copy = p->steps[position];
-    const int source = copy->operands[1].buffer;
-    buffer *from = &p->buffers[source], *to = &p->buffers[copy->operands[0].buffer];
+    const int source = copy->operands[1].buffer, target = copy->operands[0].buffer;
+    buffer *from = &p->buffers[source], *to = &p->buffers[target];
     if (from->storage != IN_ARENA || from->kept || to->layered || !takes_all(p, copy))
         return;
     for (int pass = 0; pass < 2; pass++) { /* all of them, or none */
-        for (int i = from->first; i <= from->last; i++) {
-            step *s = p->steps[i];
-            if (!s || s == copy || !touches(s, source))
+        for (access *at = STAILQ_FIRST(&accesses[source]); at; at = STAILQ_NEXT(at, next)) {
+            step *s = p->steps[at->position];
+            if (!s || s == copy)
                 continue;
             step trial = *s;
-            if (!redirect(pass ? s : &trial, copy))
+            if (s->kind == STEP_CALL || !redirect(pass ? s : &trial, copy))
                 return;
         }
     }
     to->layered = from->layered;
-    to->first = from->first < to->first ? from->first : to->first;
-    to->last = from->last > to->last ? from->last : to->last;
+    STAILQ_CONCAT(&accesses[target], &accesses[source]);
     remove_step(p, position);
 }
 
@@ -115,8 +139,10 @@ void optimise_steps(plan *p) {
     remove_dead_steps(p);
     fuse_maps(p);
     remove_dead_steps(p);
-    for (size_t position = p->step_count; position-- > 0;)
+    access_list *accesses = list_accesses(p);
+    p->failed |= !accesses;
+    for (size_t position = p->step_count; accesses && position-- > 0;)
         if (is_copy(p, p->steps[position]))
-            remove_copy(p, position);
+            remove_copy(p, accesses, position);
     close_gaps(p);
 }

@@ -110,7 +110,7 @@ static void put_step(text *out, const plan *p, const step *s) {
     text_add(out, s->blocks ? "\n  " : "\n");
     put_buffers(out, p, s, true);
     text_add(out, " = %s%s(", s->call ? "call " : "",
-             s->call         ? s->call->node->op->name
+             s->call         ? (s->call->instead ? s->call->instead : s->call->node->op)->name
              : is_copy(p, s) ? "copy"
                              : kinds[s->kind]);
     put_buffers(out, p, s, false);

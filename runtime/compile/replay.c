@@ -21,6 +21,7 @@ typedef struct replay {
     const bl_value *leaves;
     memory *buffers; /* buffer 0 is the arena */
     const strided *next_argument;
+    bool *committed;
 } replay;
 
 static shim_meta meta_for(const plan *p, const strided *x) {
@@ -97,14 +98,37 @@ static bl_value keep_result(replay *run, const graph_node *node, const strided *
                                                                            : fail_from_shim();
 }
 
-static bl_value run_call(replay *run, const struct call_site *call) {
+/* Whether a call may write to its first argument, an earlier call's result that is not needed
+ * again. A series of indexed writes to one temporary then costs no more than the parts written. */
+static bool may_overwrite(const replay *run, const struct call_site *call, int position) {
+    const strided *self = &call->tensors[0];
+    const buffer *b = call->in_place ? &run->plan->buffers[self->buffer] : NULL;
+    if (!b || b->storage != IN_CALL_RESULT || b->kept || b->last != position)
+        return false;
+    const strided *result = &call->tensors[call->argument_count];
+    bool may = b->count == run->plan->buffers[result->buffer].count && self->offset == 0;
+    for (int d = 0; d < self->rank; d++)
+        may &= self->strides[d] == result->strides[d];
+    for (int i = 1; i < call->argument_count; i++)
+        may &= call->tensors[i].buffer != self->buffer;
+    return may && shim_is_last_holder(run->buffers[self->buffer].tensor);
+}
+
+static bl_value run_call(replay *run, const struct call_site *call, int position) {
     const graph_node *node = call->node;
+    bool overwrites = may_overwrite(run, call, position);
     bl_value args[OP_MAX_ARGS];
     run->next_argument = call->tensors;
     for (int i = 0; i < node->op->param_count; i++)
         TRY(args[i] = node->op->tensor_params >> i & 1 ? tree_map(node->args[i], take_argument, run)
                                                        : node->args[i]);
-    bl_value results = graph_run_node(node, args);
+    if (call->instead) {
+        *run->committed |= call->instead->written_params != 0;
+        TRY(dispatch_as(call->instead->name, node->op, args));
+        return BL_NONE;
+    }
+    bl_value results = overwrites ? BL_TUPLE(dispatch_as(call->in_place->name, node->op, args))
+                                  : graph_run_node(node, args);
     TRY(results);
     if (item_count(results) != item_count(node->results) ||
         (node->guard && !guard_holds(node, results)))
@@ -175,7 +199,7 @@ static bl_value run_steps(replay *run) {
         const step *s = p->steps[position];
         if (s->kind == STEP_CALL) {
             bl_scope scope = bl_enter();
-            TRY(bl_leave(scope, run_call(run, s->call)));
+            TRY(bl_leave(scope, run_call(run, s->call, position)));
         } else if (s->blocks) {
             shim_parallel(p->workers, run_blocks, &(stage_run){run, position});
         } else {
@@ -209,7 +233,8 @@ static bl_value run_request(void *context) {
         bl_value args = tree_unflatten(g->inputs, bl_tuple(asked->count, asked->leaves));
         return is_none(p->cuda_graph) ? graph_run(g, args) : cuda_graph_run(p->cuda_graph, args);
     }
-    replay run = {p, asked->leaves, memory_new(p->buffer_count, sizeof(memory))};
+    replay run = {p, asked->leaves, memory_new(p->buffer_count, sizeof(memory)),
+                  .committed = &asked->committed};
     if (!run.buffers)
         return OUT_OF_MEMORY;
     bl_value result = run_steps(&run);
@@ -218,8 +243,10 @@ static bl_value run_request(void *context) {
         result = tree_map(p->result_like, take_output, &run);
     for (size_t i = 0; i < p->write_count && !bl_failed(result); i++) {
         asked->committed = true;
-        bl_value written =
-            bl_copy_(tensor_at(&run, &p->writes[2 * i]), tensor_at(&run, &p->writes[2 * i + 1]));
+        bl_scope scope = bl_enter(); /* so that thousands of writes reuse a few slots */
+        const strided *pair = &p->writes[2 * i];
+        bl_value written = bl_copy_(tensor_at(&run, &pair[0]), tensor_at(&run, &pair[1]));
+        written = bl_leave(scope, bl_failed(written) ? written : BL_NONE);
         result = bl_failed(written) ? written : result;
     }
     for (size_t i = 0; i < p->buffer_count; i++)

@@ -45,6 +45,10 @@ typedef struct buffer {
 /* A STEP_CALL: a node's tensor arguments, wrapped numbers aside, then its tensor results. */
 struct call_site {
     graph_node *node;
+    /* NULL, or an op to call instead of the node's, with the arguments of the same names. Its
+     * results are dropped. It writes to the caller's tensors, or checks that such a write works. */
+    const op_record *instead;
+    const op_record *in_place; /* NULL, or the same op writing to its first argument */
     int argument_count, result_count;
     strided tensors[];
 };

@@ -3,6 +3,7 @@
 
 #include "aten/direct.h"
 #include "dispatch/probe.h"
+#include "graph/sharing.h"
 #include "value/tree.h"
 
 #include <batchlift/ops.h>
@@ -328,6 +329,23 @@ static bl_value to_input(bl_value leaf, void *self) {
     return bl_kind_of(leaf) == BL_KIND_FUNCTION ? BL_NONE : to_ref(leaf, self);
 }
 
+static bool written_has_alias(const recorder *self) {
+    size_t count = 0;
+    for (const track *root = self->outside; root; root = root->next_outside)
+        count++;
+    /* The written ones go in first, so a small position means one of them. */
+    memory_set seen = memory_set_new(count);
+    for (int written = 1; written >= 0; written--) {
+        for (const track *root = self->outside; root; root = root->next_outside) {
+            size_t first =
+                written != is_none(root->backup) ? memory_set_add(&seen, root->outside) : 0;
+            if (first > 0 && first <= self->g->write_count)
+                return true;
+        }
+    }
+    return false;
+}
+
 static bl_value record_function(recorder *self, bl_value f, bl_value args) {
     graph *g = self->g;
     TRY(args = tree_map(admit(args), wrap_input, self));
@@ -346,10 +364,9 @@ static bl_value record_function(recorder *self, bl_value f, bl_value args) {
         if (!grow_array(&g->writes, g->write_count, sizeof *g->writes))
             return OUT_OF_MEMORY;
         g->writes[g->write_count++] = (graph_write){root->first, graph_value_of(g, root->ref)};
-        for (const track *other = self->outside; other; other = other->next_outside)
-            if (other != root && share_memory(other->outside, root->outside))
-                graph_obstruct(g, bl_string("a tensor that is written to has an alias outside"));
     }
+    if (g->write_count && written_has_alias(self))
+        graph_obstruct(g, bl_string("a tensor that is written to has an alias outside"));
     is_obstructed(self);
     return unwrap(&self->base, result);
 }
