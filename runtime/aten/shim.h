@@ -32,7 +32,10 @@ typedef enum shim_failure {
     SHIM_NOT_IMPLEMENTED,
     SHIM_LINALG_ERROR,
     SHIM_OUT_OF_MEMORY,
-    SHIM_GUARD_FAILED /* a recording does not fit these elements; a host sees a runtime error */
+    SHIM_GUARD_FAILED, /* a recording does not fit these elements; a host sees a runtime error */
+    /* An exception without a text: how one of Python's passes through libtorch, while the
+     * interpreter keeps the real one. */
+    SHIM_HOST_EXCEPTION
 } shim_failure;
 
 const char *shim_last_error(shim_failure *failure);
@@ -193,6 +196,7 @@ typedef struct shim_hooks {
     void *(*allocate)(size_t bytes);
     void (*allocated)(const void *buffer); /* is told of every buffer, from either source */
     bool (*free)(void *buffer);
+    size_t (*free_idle)(void); /* when that allocator fails, before it is tried again */
 } shim_hooks;
 
 /* Fails if another library has taken one of the two dispatch keys. */

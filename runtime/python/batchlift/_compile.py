@@ -10,6 +10,7 @@ import torch
 
 from . import _native
 from ._bridge import Bridge
+from ._settings import integer
 from ._surroundings import Watched, is_recording
 
 _CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, enum.Enum)
@@ -93,6 +94,6 @@ def compile(func: Callable[..., Any], *, cache_size: int | None = None) -> Compi
     """
     if not callable(func):
         raise TypeError(f"compile takes a function, not {type(func).__name__}")
-    if cache_size is not None and cache_size < 1:
+    if cache_size is not None and (cache_size := integer("cache_size", cache_size)) < 1:
         raise ValueError(f"compile: cache_size must be positive, not {cache_size}")
     return Compiled(func, cache_size or 0)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._bridge import Bridge
+from ._settings import integer, text
 from ._surroundings import Watched
 from ._transforms import Function
 
@@ -30,5 +31,5 @@ def export_onnx(
     names = [
         tuple(given) if isinstance(given, list) else given for given in (input_names, output_names)
     ]
-    callback = bridge.callback(Watched(func))
-    bridge.call("export_onnx", os.fspath(path), callback, args, opset, *names)
+    path, opset = text("the path", os.fsdecode(path)), integer("opset", opset)
+    bridge.call("export_onnx", path, bridge.callback(Watched(func)), args, opset, *names)
