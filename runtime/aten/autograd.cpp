@@ -1,8 +1,12 @@
 // Entry points to libtorch's reverse and forward mode.
 #include "aten/common.hpp"
 #include "aten/compat.hpp"
+#include "aten/divert.hpp"
 
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/core/VariableHooksInterface.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 using namespace shim;
@@ -60,7 +64,54 @@ struct {
     std::weak_ptr<autograd::ForwardADLevel> level;
 } forward_mode;
 
+const autograd::Node *node_of(const shim_tensor *tensor) {
+    const auto *meta = static_cast<const autograd::AutogradMeta *>(impl(tensor)->autograd_meta());
+    return meta ? meta->grad_fn_.get() : nullptr;
+}
+
+void check_plain_use(const char *what, const at::TensorBase &tensor) {
+    const void *payload =
+        shim_payload(reinterpret_cast<shim_tensor *>(tensor.unsafeGetTensorImpl()));
+    if (payload && !hooks.plain_autograd(what, payload))
+        throw_recorded();
+}
+
+using TensorHook = std::function<at::TensorBase(const at::TensorBase &)>;
+
+unsigned (*own_register_hook)(const at::impl::VariableHooksInterface &, const at::TensorBase &,
+                              TensorHook);
+autograd::variable_list (*own_execute)(autograd::Engine &, const autograd::edge_list &,
+                                       const autograd::variable_list &, bool, bool, bool,
+                                       const autograd::edge_list &);
+
+unsigned checked_register_hook(const at::impl::VariableHooksInterface &self,
+                               const at::TensorBase &tensor, TensorHook hook) {
+    check_plain_use("register_hook", tensor);
+    return own_register_hook(self, tensor, std::move(hook));
+}
+
+// The engine is given edges, of which only a leaf's leads back to its tensor. That suffices, since
+// wrappers without a graph are leaves.
+autograd::variable_list checked_execute(autograd::Engine &self, const autograd::edge_list &roots,
+                                        const autograd::variable_list &seeds, bool keep,
+                                        bool create_graph, bool accumulate,
+                                        const autograd::edge_list &inputs) {
+    for (const autograd::edge_list *edges : {&roots, &inputs})
+        for (const autograd::Edge &edge : *edges)
+            if (const auto *leaf = dynamic_cast<autograd::AccumulateGrad *>(edge.function.get()))
+                check_plain_use(accumulate ? "backward()" : "torch::autograd::grad",
+                                leaf->variable);
+    return own_execute(self, roots, seeds, keep, create_graph, accumulate, inputs);
+}
+
 } // namespace
+
+void shim::divert_autograd() {
+    divert(*at::impl::GetVariableHooks(), &at::impl::VariableHooksInterface::_register_hook,
+           checked_register_hook, own_register_hook);
+    divert(autograd::Engine::get_default_engine(), &autograd::Engine::execute, checked_execute,
+           own_execute);
+}
 
 bool shim_requires_grad(const shim_tensor *tensor) {
     return impl(tensor)->requires_grad();
@@ -75,13 +126,44 @@ bool shim_concerns_autograd(const shim_tensor *tensor) {
 }
 
 shim_maker shim_maker_of(const shim_tensor *tensor) {
-    const auto *meta = static_cast<const autograd::AutogradMeta *>(impl(tensor)->autograd_meta());
-    const autograd::Node *node = meta ? meta->grad_fn_.get() : nullptr;
+    const autograd::Node *node = node_of(tensor);
     // One class is a template and the other private, so only their names can be tested.
     const char *type = node ? typeid(*node).name() : "";
     if (std::strstr(type, "DifferentiableGraphBackward"))
         return SHIM_BY_SCRIPT;
     return std::strstr(type, "CppNode") ? SHIM_BY_FUNCTION : SHIM_BY_OP;
+}
+
+bool shim_made_on_other_thread(const shim_tensor *tensor) {
+    const autograd::Node *node = node_of(tensor);
+    return node && node->thread_id() != at::RecordFunction::currentThreadId();
+}
+
+bool shim_stems_from(shim_tensor *tensor, size_t count, shim_tensor *const *sources, bool *stems) {
+    return guarded([&] {
+        const autograd::edge_list ends = edges_of(count, sources);
+        const std::unordered_set<autograd::Edge> wanted(ends.begin(), ends.end());
+        std::unordered_set<const autograd::Node *> seen;
+        std::vector pending{node_of(tensor)};
+        *stems = false;
+        while (!pending.empty() && pending.back() && !*stems) {
+            const autograd::Node *node = pending.back();
+            pending.pop_back();
+            for (const autograd::Edge &edge : node->next_edges()) {
+                *stems |= edge.is_valid() && wanted.contains(edge);
+                if (edge.is_valid() && seen.insert(edge.function.get()).second)
+                    pending.push_back(edge.function.get());
+            }
+        }
+    });
+}
+
+bool shim_has_saved_tensor_hooks(void) {
+    return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+}
+
+bool shim_pause_saved_tensor_hooks(bool paused) {
+    return at::SavedTensorDefaultHooks::set_tracing(paused);
 }
 
 shim_graph *shim_graph_new(size_t input_count, shim_tensor *const *inputs, size_t output_count,

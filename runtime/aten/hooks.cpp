@@ -1,6 +1,8 @@
 // The two dispatcher hooks, and start-up.
 #include "aten/hooks.hpp"
 
+#include "aten/divert.hpp"
+
 #include <caffe2/core/common.h>
 #include <dlfcn.h>
 #include <torch/version.h>
@@ -134,6 +136,8 @@ bool shim_install(const shim_hooks *given) {
         made.push_back(dispatcher.registerFallback(
             front_key, c10::KernelFunction::makeFromBoxedFunction<&front_hook>(), "Batchlift"));
         made.push_back(dispatcher.addRegistrationListener(std::make_unique<RemovalListener>()));
+        divert_scripts();
+        divert_autograd();
         install_allocator();
         registrations().lasting = std::move(made);
     });

@@ -184,6 +184,8 @@ typedef struct shim_hooks {
     bool (*front)(const shim_op *op, shim_stack *stack);
     bool (*back)(const shim_op *op, shim_stack *stack);
     void (*op_removed)(const shim_op *op);
+    /* Whether C++ code may use libtorch's autograd on a wrapper, in the way that `what` names. */
+    bool (*plain_autograd)(const char *what, const void *payload);
     void (*retain)(void *payload);
     void (*release)(void *payload);
     bool (*readable)(const void *payload);
@@ -234,6 +236,15 @@ bool shim_concerns_autograd(const shim_tensor *tensor);
 /* Whether a tensor's derivative was attached by an op, or from outside the dispatcher. */
 typedef enum shim_maker { SHIM_BY_OP, SHIM_BY_FUNCTION, SHIM_BY_SCRIPT } shim_maker;
 shim_maker shim_maker_of(const shim_tensor *tensor);
+
+/* Whether autograd saw another thread make `tensor`; whether it stems from one of `sources`. */
+bool shim_made_on_other_thread(const shim_tensor *tensor);
+bool shim_stems_from(shim_tensor *tensor, size_t count, shim_tensor *const *sources, bool *stems);
+
+/* Whether this thread has hooks for the tensors that autograd saves. Pausing them gives whether
+ * they were paused before. */
+bool shim_has_saved_tensor_hooks(void);
+bool shim_pause_saved_tensor_hooks(bool paused);
 
 /* The graph from `inputs` to `outputs`, as it is now. */
 shim_graph *shim_graph_new(size_t input_count, shim_tensor *const *inputs, size_t output_count,

@@ -11,7 +11,8 @@
 
 static bl_value run_op(level *base, const op_record *op, const bl_value *args);
 
-static const level_type reverse_type = {.name = "grad", .run = run_op, .own_versions = true};
+static const level_type reverse_type = {
+    .name = "grad", .run = run_op, .own_versions = true, .keeps_graph = true};
 static const level_type forward_type = {.name = "jvp", .run = run_op, .own_versions = true};
 
 derivative_level *as_derivative(level *any) {
@@ -115,7 +116,12 @@ static bl_value below_autograd(const op_record *op, const bl_value *args) {
         return fail("%s reached Batchlift's back hook outside a derivative", op->name);
     descent job = classify(self, op, args);
     job.any_ours = job.tracked = true;
-    return run_below(&job);
+    if (!self->pauses_hooks)
+        return run_below(&job);
+    shim_pause_saved_tensor_hooks(false); /* the levels below decide for themselves */
+    bl_value results = run_below(&job);
+    shim_pause_saved_tensor_hooks(true);
+    return results;
 }
 
 /* Hides from this level's autograd whatever another level, or the host, tracks on a tensor. Forward
@@ -146,16 +152,45 @@ static bool lost_tangents(const descent *job, bl_value results) {
     return expected;
 }
 
+/* A saved-tensor hook runs without gradients, and autograd gives what comes back from it this
+ * level's history only. An outer derivative would take the saved tensor for a constant. */
+static bool hooks_would_lose_history(const descent *job) {
+    if (job->level->forward || !shim_has_saved_tensor_hooks())
+        return false;
+    for (tensor_walk walk = walk_tensors(job->op, job->args); next_tensor(&walk);) {
+        bl_value layer = unwrap(&job->level->base, walk.tensor);
+        if (job->level->base.outer_modes.grad && requires_grad_anywhere(layer))
+            return true;
+        for (; cell_of(layer); layer = cell_of(layer)->inner)
+            if (as_derivative(cell_of(layer)->owner) && !is_none(own_tangent(layer)))
+                return true;
+        if (!is_none(own_tangent(layer))) /* of the host's forward mode */
+            return true;
+    }
+    return false;
+}
+
+static bl_value call_autograd(const descent *job, const bl_value *lifted) {
+    derivative_level *self = job->level;
+    bool outer_caller_records = self->caller_records, outer_pauses = self->pauses_hooks;
+    bool pauses = hooks_would_lose_history(job) && !shim_pause_saved_tensor_hooks(true);
+    self->caller_records = shim_get_modes().grad;
+    self->pauses_hooks |= pauses;
+    bl_value results = call_libtorch(job->op, lifted, SHIM_ENTER_AUTOGRAD);
+    if (pauses)
+        shim_pause_saved_tensor_hooks(false);
+    self->caller_records = outer_caller_records;
+    self->pauses_hooks = outer_pauses;
+    return results;
+}
+
 static bl_value run_autograd(descent *job) {
     const op_record *op = job->op;
     bl_value lifted[OP_MAX_ARGS] = {0};
     for (int i = 0; i < op->param_count; i++)
         TRY(lifted[i] = op->tensor_params >> i & 1 ? tree_map(job->args[i], lift, job->level)
                                                    : job->args[i]);
-    bool outer_caller_records = job->level->caller_records;
-    job->level->caller_records = shim_get_modes().grad;
-    bl_value results = call_libtorch(op, lifted, SHIM_ENTER_AUTOGRAD);
-    job->level->caller_records = outer_caller_records;
+    bl_value results = call_autograd(job, lifted);
     if (lost_tangents(job, results))
         return fail("the op has no forward-mode derivative. Use reverse mode, give it a custom "
                     "jvp, or detach its inputs");
@@ -274,8 +309,4 @@ static bl_value detach_leaf(bl_value leaf, void *unused) {
 
 bl_value bl_stop_gradient(bl_value tree) {
     return value_hold(tree_map(tree, detach_leaf, NULL));
-}
-
-bool bl_tracks_gradient(bl_value tensor) {
-    return requires_grad_anywhere(tensor);
 }

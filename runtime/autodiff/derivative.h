@@ -8,6 +8,7 @@ typedef struct derivative_level {
     level base;
     bool forward;
     bool caller_records; /* the grad mode in which the op now inside autograd was called */
+    bool pauses_hooks;   /* whether that op is saving its tensors without the host's hooks */
 } derivative_level;
 
 /* Opens a level, to be closed with derivative_close, which returns none or an error. */

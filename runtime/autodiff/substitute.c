@@ -11,6 +11,7 @@ typedef struct substitution_level {
     level base;
     bl_value captured;     /* a flat tuple, sorted by address */
     bl_value replacements; /* in the same order */
+    bl_value given;        /* the leaves of the replacements and the arguments */
 } substitution_level;
 
 static int by_address(const void *a, const void *b) {
@@ -23,11 +24,35 @@ static const bl_value *find(bl_value sorted, bl_value tensor) {
     return bsearch(&tensor, items_of(sorted), item_count(sorted), sizeof tensor, by_address);
 }
 
+/* Another thread uses the captured tensors as they are, and may have every right to. But what it
+ * made of them must not flow into this call, unless the caller passed it in. */
+static bl_value check_thread(const substitution_level *self, bl_value tensor) {
+    bl_value plain = unwrap_fully(tensor);
+    if (!shim_made_on_other_thread(tensor_of(plain)))
+        return tensor;
+    for (size_t i = 0; i < item_count(self->given); i++)
+        if (bl_same(unwrap_fully(items_of(self->given)[i]), plain))
+            return tensor;
+    size_t count = item_count(self->captured);
+    shim_tensor **sources = (shim_tensor **)scratch(count, sizeof *sources);
+    if (!sources)
+        return OUT_OF_MEMORY;
+    for (size_t i = 0; i < count; i++)
+        sources[i] = tensor_of(items_of(self->captured)[i]);
+    bool stems;
+    if (!shim_stems_from(tensor_of(plain), count, sources, &stems))
+        return fail_from_shim();
+    return stems ? fail("substitute: another thread computed %s from a tensor that is replaced on "
+                        "this thread only. Compute it here, or pass it as an argument",
+                        describe(tensor))
+                 : tensor;
+}
+
 static bl_value replace(level *base, bl_value tensor) {
     const substitution_level *self = (substitution_level *)base;
     const bl_value *found = find(self->captured, tensor);
     return found ? value_hold(items_of(self->replacements)[found - items_of(self->captured)])
-                 : tensor;
+                 : check_thread(self, tensor);
 }
 
 static const level_type substitution_type = {
@@ -35,12 +60,13 @@ static const level_type substitution_type = {
 
 static bl_value call_substituting(bl_value f, bl_value captured, bl_value replacements,
                                   bl_value args) {
-    TRY(replacements);
-    TRY(args);
+    bl_value given = bl_tree_leaves(BL_TUPLE(replacements, args));
+    TRY(given);
     level *base;
     TRY(level_open(&substitution_type, sizeof(substitution_level), &base));
     ((substitution_level *)base)->captured = captured;
     ((substitution_level *)base)->replacements = replacements;
+    ((substitution_level *)base)->given = given;
     bl_value result = admit(bl_apply(f, args));
     level_close(base);
     return result;

@@ -35,8 +35,7 @@ static bl_value check_maker(bl_value value, const level *current) {
     shim_maker maker = shim_maker_of(tensor_of(value));
     if (maker == SHIM_BY_SCRIPT)
         return fail("TorchScript's graph optimiser took over part of the function, where %s cannot "
-                    "follow it. Use batchlift::with_parameters, or turn the optimiser off before "
-                    "the module first runs",
+                    "follow it. Call the function or the module itself, not its GraphExecutor",
                     wrapped->owner->type->name);
     if (maker == SHIM_BY_FUNCTION && wrapped->owner->hid_from_autograd)
         return fail(
@@ -60,6 +59,8 @@ static bl_value admit_leaf(bl_value value, void *context) {
                 describe(value), wrapped->owner->type->name);
         value = value_hold(wrapped->inner);
     }
+    if (cell_of(value))
+        note_requires_grad(value, cell_of(value));
     return check_maker(value, current);
 }
 

@@ -27,6 +27,8 @@ typedef struct level_type {
     void (*destroy)(level *self);
     /* Whether its wrappers count writes by themselves, as autograd on them needs. */
     bool own_versions;
+    /* Whether autograd keeps a graph on its wrappers that can be run backward. */
+    bool keeps_graph;
     /* Whether the ops that reach it will be replayed, on other elements. */
     bool records;
 } level_type;
@@ -42,6 +44,8 @@ struct level {
     bool substituting;      /* it or a level below substitutes tensors */
     /* Whether autograd below may have missed a computation that attached its own derivative. */
     atomic_bool hid_from_autograd;
+    /* Whether the function set requires_grad on a wrapper, although the level keeps no graph. */
+    atomic_bool asked_to_track;
     shim_modes outer_modes; /* libtorch's thread state when the level was opened */
 };
 

@@ -22,6 +22,7 @@ static const shim_hooks hooks = {
     .front = dispatch_front_hook,
     .back = dispatch_back_hook,
     .op_removed = op_forget,
+    .plain_autograd = plain_autograd_hook,
     .retain = retain_payload,
     .release = release_payload,
     .readable = payload_readable,

@@ -164,6 +164,10 @@ BINDING(axis_broadcast) {
     return bl_axis_broadcast(ARG(0), TEXT(1), INT(2));
 }
 
+BINDING(check_autograd) {
+    return bl_check_autograd(TEXT(0), ARG(1), ARG(2));
+}
+
 BINDING(repr) {
     return bl_repr(ARG(0));
 }
@@ -220,6 +224,7 @@ const binding bindings[] = {
     {"reduce_scatter", reduce_scatter},
     {"axis_permute", axis_permute},
     {"axis_broadcast", axis_broadcast},
+    {"check_autograd", check_autograd},
     {"repr", repr},
     {"set_fallback", set_fallback},
     {"set_pool_limit", set_pool_limit},

@@ -1,7 +1,7 @@
-/* Two things in PyTorch do not go through the dispatcher: autograd.Function.apply and printing.
- * And requires_grad, by which Python code decides what to keep for the backward pass, knows only of
- * the innermost transform. They are diverted to the package's hooks while some thread is in a
- * callback, and put back after.
+/* Some things in PyTorch do not go through the dispatcher: autograd.Function.apply, backward
+ * passes, hooks and printing. And requires_grad, by which Python code decides what to keep for the
+ * backward pass, knows only of the innermost transform. They are diverted to the package's hooks
+ * while some thread is in a callback, and put back after.
  *
  * `apply` is diverted in its method table, not in its class, because programs keep bound copies
  * (`relu = Relu.apply`), and one that missed the hook would give wrong derivatives.
@@ -10,7 +10,13 @@
 
 static PyMethodDef *apply_method;
 static PyCFunction own_method;
-static PyObject *apply_hook, *print_hook, *print_namespace, *own_print;
+static PyObject *apply_hook;
+
+/* A tuple of (a module's dict, a name, its replacement), and a dict of what the names stood for. */
+static PyObject *replacements, *replaced;
+
+static PyGetSetDef *tensor_hooks;
+static setter own_set_hooks;
 
 static PyGetSetDef *tracking;
 static getter own_tracking;
@@ -55,6 +61,46 @@ static PyObject *diverted_tracking(PyObject *tensor, void *closure) {
     return answer;
 }
 
+static int diverted_set_hooks(PyObject *tensor, PyObject *hooks, void *closure) {
+    bool refused = false;
+    if (own_callbacks > 0 && hooks != Py_None) {
+        bl_scope scope = bl_enter();
+        bl_value outcome = bl_check_autograd("register_hook", to_value(tensor), BL_EMPTY);
+        refused = bl_failed(outcome);
+        if (refused && !PyErr_Occurred())
+            raise_error(outcome);
+        bl_leave(scope, BL_NONE);
+    }
+    return refused ? -1 : own_set_hooks(tensor, hooks, closure);
+}
+
+static void restore_names(void) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(replacements); i++) {
+        PyObject *entry = PyTuple_GET_ITEM(replacements, i), *name = PyTuple_GET_ITEM(entry, 1);
+        PyObject *own = PyDict_GetItem(replaced, name);
+        if (own) /* this cannot fail, since the key is there already */
+            PyDict_SetItem(PyTuple_GET_ITEM(entry, 0), name, own);
+    }
+    PyDict_Clear(replaced);
+}
+
+static bool replace_names(void) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(replacements); i++) {
+        PyObject *entry = PyTuple_GET_ITEM(replacements, i);
+        PyObject *namespace = PyTuple_GET_ITEM(entry, 0), *name = PyTuple_GET_ITEM(entry, 1);
+        PyObject *own = PyDict_GetItem(namespace, name);
+        if (own && (PyDict_SetItem(replaced, name, own) < 0 ||
+                    PyDict_SetItem(namespace, name, PyTuple_GET_ITEM(entry, 2)) < 0))
+            return false;
+    }
+    return true;
+}
+
+PyObject *host_in_transform(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return PyBool_FromLong(own_callbacks > 0);
+}
+
 PyObject *host_apply(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *function_class, *arguments, *keywords;
@@ -66,14 +112,14 @@ PyObject *host_apply(PyObject *module, PyObject *args) {
 
 bool host_enter(void) {
     if (callbacks == 0 && apply_method) {
-        if (!indexing_divert())
+        if (!replace_names() || !indexing_divert()) {
+            restore_names();
             return false;
-        Py_XSETREF(own_print, Py_XNewRef(PyDict_GetItemString(print_namespace, "_str")));
-        if (PyDict_SetItemString(print_namespace, "_str", print_hook) < 0)
-            return false;
+        }
         apply_method->ml_meth = apply_takes_keywords() ? (PyCFunction)(void (*)(void))diverted_apply
                                                        : diverted_positional_apply;
         tracking->get = diverted_tracking;
+        tensor_hooks->set = diverted_set_hooks;
     }
     callbacks++;
     own_callbacks++;
@@ -87,15 +133,24 @@ void host_leave(void) {
     indexing_restore();
     apply_method->ml_meth = own_method;
     tracking->get = own_tracking;
-    if (own_print)
-        PyDict_SetItemString(print_namespace, "_str", own_print); /* the key is there already */
+    tensor_hooks->set = own_set_hooks;
+    restore_names();
 }
 
 PyObject *host_set_hooks(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *apply, *on_apply, *namespace, *on_print, *requires_grad;
-    if (!PyArg_ParseTuple(args, "O!OO!OO!", &PyClassMethodDescr_Type, &apply, &on_apply,
-                          &PyDict_Type, &namespace, &on_print, &PyGetSetDescr_Type, &requires_grad))
+    PyObject *apply, *on_apply, *requires_grad, *hooks, *names, *unused;
+    if (!PyArg_ParseTuple(args, "O!OO!O!O!", &PyClassMethodDescr_Type, &apply, &on_apply,
+                          &PyGetSetDescr_Type, &requires_grad, &PyGetSetDescr_Type, &hooks,
+                          &PyTuple_Type, &names))
+        return NULL;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); i++)
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(names, i), "O!UO", &PyDict_Type, &unused, &unused,
+                              &unused))
+            return NULL;
+    if (!replaced)
+        replaced = PyDict_New();
+    if (!replaced)
         return NULL;
     PyMethodDef *method = ((PyMethodDescrObject *)apply)->d_method;
     if (callbacks > 0 || (method->ml_flags & ~METH_KEYWORDS) != (METH_CLASS | METH_VARARGS))
@@ -106,7 +161,8 @@ PyObject *host_set_hooks(PyObject *module, PyObject *args) {
     own_tracking = tracking->get;
     own_method = method->ml_meth;
     Py_XSETREF(apply_hook, Py_NewRef(on_apply));
-    Py_XSETREF(print_namespace, Py_NewRef(namespace));
-    Py_XSETREF(print_hook, Py_NewRef(on_print));
+    Py_XSETREF(replacements, Py_NewRef(names));
+    tensor_hooks = ((PyGetSetDescrObject *)hooks)->d_getset;
+    own_set_hooks = tensor_hooks->set;
     Py_RETURN_NONE;
 }

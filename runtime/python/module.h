@@ -34,6 +34,7 @@ bl_value call_python(PyObject *callable, bl_value args);
 /* host.c: PyTorch's own functions that are diverted while a callback runs. */
 PyObject *host_set_hooks(PyObject *module, PyObject *args);
 PyObject *host_apply(PyObject *module, PyObject *args);
+PyObject *host_in_transform(PyObject *module, PyObject *unused);
 bool host_enter(void);
 void host_leave(void);
 bool indexing_divert(void);

@@ -1,5 +1,6 @@
 // The C++ header, on lambdas, modules, TorchScript and custom ops.
 #include <batchlift/batchlift.hpp>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/serialization/import.h>
@@ -10,6 +11,7 @@
 #include <check.h>
 #include <filesystem>
 #include <fstream>
+#include <future>
 #include <unistd.h>
 
 namespace bl = batchlift;
@@ -129,10 +131,74 @@ START_TEST(a_loaded_torchscript_module_does_too) {
     const Tensor w = loaded.attr("w").toTensor();
     for (int round = 0; round < 4; round++)
         loss(at::randn({3}));
-    assert_throws(std::exception, bl::grad(bl::substitute(loss, w))(w.detach(), at::randn({3})),
-                  "optimiser");
+    const Tensor x = at::randn({3});
+    assert_close(bl::grad(bl::substitute(loss, w))(w.detach(), x),
+                 torch::autograd::grad({loss(x)}, {w})[0]);
     for (int round = 0; round < 4; round++) // the interpreter optimises after a few runs
         compare_with_backward(loaded, loss, at::randn({3, 3}));
+}
+END_TEST
+
+START_TEST(a_script_is_unoptimised_only_inside_a_transform) {
+    torch::jit::Module model("Model");
+    const Tensor w = at::randn({3, 3}).requires_grad_(), xs = at::randn({4, 3});
+    model.register_parameter("w", w, false);
+    model.define("def forward(self, x):\n"
+                 "    return torch.tanh(self.w @ x) * 2 + x\n");
+    const auto script = [&](const Tensor &x) { return model.forward({x}).toTensor(); };
+    const Tensor slopes = 2 / xs.mm(w.t()).cosh().square();
+    for (int round = 0; round < 8; round++) { // cold, then beside ordinary calls
+        assert_close(bl::vmap(bl::jacfwd(script))(xs), slopes.unsqueeze(2) * w + at::eye(3));
+        bl::with_parameters(model, script)(bl::parameters(model), xs[0]);
+        if (round >= 3)
+            assert_close(torch::autograd::grad({script(xs[0]).sum()}, {w})[0],
+                         slopes[0].outer(xs[0]));
+    }
+    ck_assert(script(xs[0]).grad_fn()->name().find("DifferentiableGraph") != std::string::npos);
+}
+END_TEST
+
+START_TEST(substitution_follows_a_fork_and_refuses_a_thread) {
+    torch::jit::Module model("Model");
+    const Tensor w = at::ones({}).requires_grad_(), x = at::full({}, 3.0);
+    model.register_parameter("w", w, false);
+    model.define("def scale(self, x):\n"
+                 "    return self.w * x\n"
+                 "def forward(self, x):\n"
+                 "    return self.w * x + torch.wait(torch.fork(self.scale, x))\n");
+    const auto script = [&](const Tensor &t) { return model.forward({t}).toTensor(); };
+    for (int round = 0; round < 4; round++)
+        assert_close(bl::grad(bl::with_parameters(model, script))(bl::parameters(model), x).at("w"),
+                     2 * x);
+
+    const auto elsewhere = [&](const Tensor &t) {
+        return std::async(std::launch::async, [&] { return (w * t).sin(); }).get();
+    };
+    const auto threaded = [&](const Tensor &t) { return w * t + elsewhere(t); };
+    assert_throws(std::exception, bl::grad(bl::substitute(threaded, w))(w, x), "another thread");
+    assert_throws(std::exception, bl::substitute(elsewhere, w)(2 * w, x), "another thread");
+    assert_close(bl::substitute(script, w)(elsewhere(x), elsewhere(x)), 2 * x.sin().square());
+}
+END_TEST
+
+START_TEST(hooks_and_plain_autograd_are_right_or_refused) {
+    const Tensor w = at::ones({}).requires_grad_(), xs = at::randn({3});
+    const auto hooked = [&](const Tensor &x) {
+        const Tensor y = w * x;
+        y.register_hook([](const Tensor &gradient) { return -gradient; });
+        return y.square();
+    };
+    assert_close(bl::vmap(bl::grad(hooked))(xs), -2 * xs);
+    assert_throws(c10::Error, bl::vmap(hooked)(xs), "register_hook does not work");
+    const auto backward = [&](const Tensor &x) {
+        (w * x).backward();
+        return x;
+    };
+    assert_throws(c10::Error, bl::vmap(backward)(xs), "backward() does not work");
+    const auto slope = [&](const Tensor &x) {
+        return torch::autograd::grad({w * x}, {w}, {}, false, false, true)[0];
+    };
+    assert_throws(c10::Error, bl::vmap(slope)(xs), "torch::autograd::grad does not work");
 }
 END_TEST
 
@@ -280,8 +346,10 @@ int main() {
           elementwise_functions_take_tensors, trees_and_aux_keep_their_types, errors_are_exceptions,
           a_module_s_jacobian_is_exported, an_unmodified_module_gets_per_example_gradients,
           clipping_and_collectives, a_loaded_torchscript_module_does_too,
-          an_autograd_function_is_right_or_refused, a_custom_op_loops_until_it_has_a_rule,
-          a_custom_op_s_autograd_kernel_nests})
+          a_script_is_unoptimised_only_inside_a_transform,
+          substitution_follows_a_fork_and_refuses_a_thread,
+          hooks_and_plain_autograd_are_right_or_refused, an_autograd_function_is_right_or_refused,
+          a_custom_op_loops_until_it_has_a_rule, a_custom_op_s_autograd_kernel_nests})
         tcase_add_test(group, test);
     tcase_add_checked_fixture(group, [] { at::manual_seed(0); }, nullptr);
     tcase_set_timeout(group, 300);

@@ -147,20 +147,6 @@ template <typename Module, typename Visit> void each_parameter(const Module &mod
     }
 }
 
-// TorchScript's optimiser differentiates whole subgraphs by itself, by the parameters that the
-// module holds and not by their replacements.
-template <typename Module> void stop_optimising(const Module &module) {
-    if constexpr (requires { module.get_methods(); }) {
-        for (const auto &part : module.modules()) {
-            for (const auto &method : part.get_methods()) {
-                if (auto *function = torch::jit::tryToGraphFunction(method.function()))
-                    function->get_executor() = torch::jit::GraphExecutor(
-                        function->optimized_graph(), function->name(), torch::jit::SIMPLE);
-            }
-        }
-    }
-}
-
 } // namespace detail
 
 template <typename F> FunctionOf<F> vmap(F &&f, const VmapOptions &given = {}) {
@@ -262,10 +248,8 @@ template <typename Module> Parameters parameters(const Module &module) {
     return all;
 }
 
-// `f`, which calls `module`, as a function of (Parameters, f's arguments...). A TorchScript module
-// runs without its graph optimiser from then on, and must not be running during this call.
+// `f`, which calls `module`, as a function of (Parameters, f's arguments...).
 template <typename Module, typename F> auto with_parameters(const Module &module, F &&f) {
-    detail::stop_optimising(module);
     Parameters own;
     detail::each_parameter(module, [&](const auto &name, const auto &p) { own[name] = p; });
     return substitute(std::forward<F>(f), own);

@@ -13,8 +13,9 @@ import torch
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx, once_differentiable
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointFunction
 
-from . import _native
+from . import _checkpoint, _native
 from ._native import Error
 from ._settings import RANDOMNESSES
 
@@ -244,6 +245,8 @@ def apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any
     # A torch.library op's autograd kernel: the dispatcher calls it for each level by itself.
     if cls.__name__.startswith("GeneratedBackwardFor_"):
         return _native.host_apply(cls, args, kwargs)
+    if cls is CheckpointFunction:
+        return _checkpoint.reentrant(*args)
     ctx = _Context()
     has_setup = cls.setup_context is not Function.setup_context
     if has_setup or kwargs:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from torch import _tensor_str
+from torch.utils import checkpoint
 
-from . import _function, _native
+from . import _autograd, _checkpoint, _function, _native
 
 _print_plain = _tensor_str._str
 
@@ -21,5 +22,14 @@ def _print(tensor: torch.Tensor, **options: Any) -> str:
 
 def install() -> None:
     apply = vars(torch._C._FunctionBase)["apply"]
-    requires_grad = vars(torch._C.TensorBase)["requires_grad"]
-    _native.set_hooks(apply, _function.apply, vars(_tensor_str), _print, requires_grad)
+    tensor = vars(torch._C.TensorBase)
+    replacements = (
+        (vars(_tensor_str), "_str", _print),
+        (vars(torch.autograd), "_engine_run_backward", _autograd.run_backward),
+        (vars(torch.autograd.functional), "_autograd_grad", _autograd.functional_grad),
+        (vars(torch.nn.modules.module), "BackwardHook", _autograd.ModuleHook),
+        (vars(checkpoint), _checkpoint.GENERATOR, _checkpoint.generator),
+    )
+    _native.set_hooks(
+        apply, _function.apply, tensor["requires_grad"], tensor["_backward_hooks"], replacements
+    )

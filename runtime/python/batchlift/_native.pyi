@@ -13,8 +13,9 @@ version: str
 def set_hooks(
     apply: Any,
     on_apply: Callable[..., Any],
-    print_namespace: dict[str, Any],
-    on_print: Callable[..., str],
     requires_grad: Any,
+    backward_hooks: Any,
+    replacements: tuple[tuple[dict[str, Any], str, Any], ...],
 ) -> None: ...
+def in_transform() -> bool: ...
 def host_apply(function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...

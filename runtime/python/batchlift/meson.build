@@ -1,7 +1,9 @@
 # The package is put together in the build folder, so that its parent can go on PYTHONPATH.
 package_files = [
     '__init__.py',
+    '_autograd.py',
     '_bridge.py',
+    '_checkpoint.py',
     '_clipping.py',
     '_collectives.py',
     '_compile.py',

@@ -1,0 +1,74 @@
+/* What the host's own autograd may do with wrappers.
+ *
+ * Only at a reverse level do they carry a graph. At any other, a wrapper looks like a leaf whatever
+ * made it, so a backward pass from it would find no gradients and a hook on it would never run.
+ */
+#include "dispatch/dispatch.h"
+#include "value/tensor.h"
+#include "value/tree.h"
+
+#include <batchlift/transforms.h>
+
+static const cell *open_cell(bl_value value) {
+    const cell *wrapped = cell_of(value);
+    return wrapped && wrapped->owner->open ? wrapped : NULL;
+}
+
+static bl_value check_owner(const char *what, const level *owner) {
+    return owner->type->keeps_graph
+               ? BL_NONE
+               : fail("%s does not work on a tensor of %s, which autograd does not follow. Use "
+                      "Batchlift's grad, vjp or custom rules, or do it outside the transform",
+                      what, owner->type->name);
+}
+
+static bl_value check_output(const char *what, bl_value output, bl_value inputs) {
+    const cell *wrapped = open_cell(output);
+    if (!wrapped)
+        return BL_NONE;
+    TRY(check_owner(what, wrapped->owner));
+    bool reaches_outside = item_count(inputs) == 0 && requires_grad_anywhere(wrapped->inner) &&
+                           (is_none(inputs) || !shim_requires_grad(tensor_of(output)));
+    for (size_t i = 0; i < item_count(inputs); i++)
+        reaches_outside |= !cell_at(wrapped->owner, items_of(inputs)[i]);
+    return reaches_outside
+               ? fail("inside grad, %s cannot follow a tensor from outside that grad. Make it an "
+                      "argument that is differentiated, or use Batchlift's grad, vjp or custom "
+                      "rules",
+                      what)
+               : BL_NONE;
+}
+
+bl_value bl_check_autograd(const char *what, bl_value outputs, bl_value inputs) {
+    if (!what)
+        return fail("bl_check_autograd needs the name of what is checked");
+    TRY(outputs = bl_tree_leaves(outputs));
+    TRY(inputs = is_none(inputs) ? inputs : bl_tree_leaves(inputs));
+    for (size_t i = 0; i < item_count(outputs); i++)
+        TRY(check_output(what, items_of(outputs)[i], inputs));
+    return BL_NONE;
+}
+
+bool plain_autograd_hook(const char *what, const void *payload) {
+    const level *owner = ((const cell *)payload)->owner;
+    bl_scope outer = bl_enter(), scope = bl_enter();
+    bl_value outcome = bl_leave(scope, owner->open ? check_owner(what, owner) : BL_NONE);
+    bool allowed = !bl_failed(outcome) || raise_in_shim(outcome);
+    bl_leave(outer, BL_NONE);
+    return allowed;
+}
+
+void note_requires_grad(bl_value wrapper, const cell *wrapped) {
+    if (!wrapped->owner->type->keeps_graph && shim_requires_grad(tensor_of(wrapper)) &&
+        !requires_grad_anywhere(wrapped->inner))
+        wrapped->owner->asked_to_track = true;
+}
+
+/* Code that has set requires_grad may take a result without it for a constant, and its gradient for
+ * zero. Told that the result has it, that code goes on to autograd, and is refused there. */
+bool bl_tracks_gradient(bl_value tensor) {
+    for (const cell *wrapped = open_cell(tensor); wrapped; wrapped = open_cell(wrapped->inner))
+        if (wrapped->owner->asked_to_track && (is_floating(tensor) || is_complex(tensor)))
+            return true;
+    return requires_grad_anywhere(tensor);
+}
