@@ -22,11 +22,23 @@ static bl_value check_owner(const char *what, const level *owner) {
                       what, owner->type->name);
 }
 
+/* An outer grad has a graph of its own, which a hook on the wrapper is no part of. */
+static bl_value check_hook(const char *what, const cell *wrapped) {
+    for (bl_value layer = wrapped->inner; cell_of(layer); layer = cell_of(layer)->inner)
+        if (cell_of(layer)->owner->type->keeps_graph && shim_requires_grad(tensor_of(layer)))
+            return fail("%s would not act on the outer of two grads that track the tensor. Use a "
+                        "function with custom rules, or forward mode outside",
+                        what);
+    return BL_NONE;
+}
+
 static bl_value check_output(const char *what, bl_value output, bl_value inputs) {
     const cell *wrapped = open_cell(output);
     if (!wrapped)
         return BL_NONE;
     TRY(check_owner(what, wrapped->owner));
+    if (!is_none(inputs) && item_count(inputs) == 0)
+        TRY(check_hook(what, wrapped));
     bool reaches_outside = item_count(inputs) == 0 && requires_grad_anywhere(wrapped->inner) &&
                            (is_none(inputs) || !shim_requires_grad(tensor_of(output)));
     for (size_t i = 0; i < item_count(inputs); i++)

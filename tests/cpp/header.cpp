@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/jit/api/module.h>
+#include <torch/csrc/jit/frontend/resolver.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/library.h>
 #include <torch/nn/modules/linear.h>
@@ -158,6 +159,17 @@ START_TEST(a_script_is_unoptimised_only_inside_a_transform) {
 }
 END_TEST
 
+// Source that is defined from C++ has no name for a fork.
+struct KnowsFork : torch::jit::NativeResolver {
+    std::shared_ptr<torch::jit::SugaredValue>
+    resolveValue(const std::string &name, torch::jit::GraphFunction &function,
+                 const torch::jit::SourceRange &place) override {
+        if (name == "fork")
+            return torch::jit::SpecialFormValue::create(c10::prim::fork);
+        return NativeResolver::resolveValue(name, function, place);
+    }
+};
+
 START_TEST(substitution_follows_a_fork_and_refuses_a_thread) {
     torch::jit::Module model("Model");
     const Tensor w = at::ones({}).requires_grad_(), x = at::full({}, 3.0);
@@ -165,7 +177,8 @@ START_TEST(substitution_follows_a_fork_and_refuses_a_thread) {
     model.define("def scale(self, x):\n"
                  "    return self.w * x\n"
                  "def forward(self, x):\n"
-                 "    return self.w * x + torch.wait(torch.fork(self.scale, x))\n");
+                 "    return self.w * x + torch.wait(fork(self.scale, x))\n",
+                 std::make_shared<KnowsFork>());
     const auto script = [&](const Tensor &t) { return model.forward({t}).toTensor(); };
     for (int round = 0; round < 4; round++)
         assert_close(bl::grad(bl::with_parameters(model, script))(bl::parameters(model), x).at("w"),

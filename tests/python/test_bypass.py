@@ -1,7 +1,6 @@
 """What PyTorch does outside its dispatcher: TorchScript, hooks and its own backward passes."""
 
 import contextlib
-import copy
 
 import batchlift
 import pytest
@@ -34,14 +33,18 @@ def cubes(x):
 
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_script_is_right_and_keeps_its_optimiser(warm):
-    plain = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 2), nn.Sigmoid())
-    script = torch.jit.trace(copy.deepcopy(plain), XS[0])
+    unit = torch.jit.CompilationUnit("def f(w, x):\n    return torch.tanh(w @ x) * 2 + x\n")
+    w = (XS / 4).requires_grad_()
+
+    def script(x):
+        return unit.f(w, x)
+
+    def plain(x):
+        return torch.tanh(w @ x) * 2 + x
 
     def train():
-        for model in script, script, script, plain:
-            model.zero_grad()
-            model(XS[0]).sum().backward()
-        assert_close([p.grad for p in script.parameters()], [p.grad for p in plain.parameters()])
+        for _ in range(3):
+            assert_close(*(torch.autograd.grad(f(XS[0]).sum(), w) for f in (script, plain)))
         assert "DifferentiableGraph" in script(XS[0]).grad_fn.name()
 
     if warm:
@@ -118,6 +121,7 @@ def reversing(x):
 
 
 def test_a_tensor_hook_runs_under_grad():
+    assert_close(jacfwd(grad(reversing))(XS[0]), -hessian(lambda x: cubes(2 * x))(XS[0]))
     assert_close(vmap(grad(reversing))(XS), each(lambda x: backward_of(reversing, x), XS))
 
 
@@ -127,6 +131,7 @@ def test_a_tensor_hook_runs_under_grad():
         lambda: backward_of(vmap(reversing), XS),
         lambda: jacrev(vmap(reversing))(XS),
         lambda: jacrev(jacfwd(reversing))(XS[0]),
+        lambda: jacrev(grad(reversing))(XS[0]),
         lambda: jacrev(lambda x: grad(lambda y: y * reversing(x * y.detach()))(x[0]))(XS[0]),
     ],
 )
@@ -217,3 +222,21 @@ def test_a_checkpoint_gives_the_function_s_derivatives(reentrant, outer):
         with outer():
             assert_close((vmap(grad(f))(XS), hessian(f)(XS[0])), expected)
         assert_close(*(torch.autograd.grad(y.sum(), w) for y in (vmap(f)(XS), each(plain, XS))))
+
+
+class Scaled(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.sin:
+            return torch.sin(args[0].as_subclass(torch.Tensor) * args[0].scale)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def test_an_argument_keeps_its_subclass():
+    xs = XS[0].as_subclass(Scaled)
+    xs.scale = 3
+    slopes = 3 * (3 * XS[0]).cos()
+    assert_close(vmap(lambda a: torch.sin(a["x"]), chunk_size=1)({"x": xs}), (3 * XS[0]).sin())
+    assert_close(vmap(grad(torch.sin))(xs), slopes)
+    assert_close(batchlift.jvp(torch.sin, (xs,), (torch.ones(2),))[1], slopes)
+    assert_close(jacrev(torch.sin)(xs), slopes.diag())

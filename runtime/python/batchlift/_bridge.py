@@ -16,6 +16,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from . import _native
+from ._subclasses import keeping_subclasses
 
 _LEAVES = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
 
@@ -124,7 +125,8 @@ def transformed(name: str, func: Callable[..., Any], *options: Any) -> Callable[
     @functools.wraps(func, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         bridge = Bridge()
-        return bridge.call(name, bridge.callback(func, **kwargs), *options)(*args)
+        callback = bridge.callback(keeping_subclasses(func, args), **kwargs)
+        return bridge.call(name, callback, *options)(*args)
 
     return call
 

@@ -17,6 +17,7 @@ package_files = [
     '_libtorch.py',
     '_native.pyi',
     '_settings.py',
+    '_subclasses.py',
     '_transforms.py',
     'py.typed',
 ]
