@@ -9,6 +9,8 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include <unordered_set>
+
 using namespace shim;
 namespace autograd = torch::autograd;
 
@@ -69,10 +71,10 @@ const autograd::Node *node_of(const shim_tensor *tensor) {
     return meta ? meta->grad_fn_.get() : nullptr;
 }
 
-void check_plain_use(const char *what, const at::TensorBase &tensor) {
+void check_plain_use(const char *what, const at::TensorBase &tensor, bool adds_hook) {
     const void *payload =
         shim_payload(reinterpret_cast<shim_tensor *>(tensor.unsafeGetTensorImpl()));
-    if (payload && !hooks.plain_autograd(what, payload))
+    if (payload && !hooks.plain_autograd(what, payload, adds_hook))
         throw_recorded();
 }
 
@@ -86,7 +88,7 @@ autograd::variable_list (*own_execute)(autograd::Engine &, const autograd::edge_
 
 unsigned checked_register_hook(const at::impl::VariableHooksInterface &self,
                                const at::TensorBase &tensor, TensorHook hook) {
-    check_plain_use("register_hook", tensor);
+    check_plain_use("register_hook", tensor, true);
     return own_register_hook(self, tensor, std::move(hook));
 }
 
@@ -99,8 +101,8 @@ autograd::variable_list checked_execute(autograd::Engine &self, const autograd::
     for (const autograd::edge_list *edges : {&roots, &inputs})
         for (const autograd::Edge &edge : *edges)
             if (const auto *leaf = dynamic_cast<autograd::AccumulateGrad *>(edge.function.get()))
-                check_plain_use(accumulate ? "backward()" : "torch::autograd::grad",
-                                leaf->variable);
+                check_plain_use(accumulate ? "backward()" : "torch::autograd::grad", leaf->variable,
+                                false);
     return own_execute(self, roots, seeds, keep, create_graph, accumulate, inputs);
 }
 

@@ -185,7 +185,7 @@ typedef struct shim_hooks {
     bool (*back)(const shim_op *op, shim_stack *stack);
     void (*op_removed)(const shim_op *op);
     /* Whether C++ code may use libtorch's autograd on a wrapper, in the way that `what` names. */
-    bool (*plain_autograd)(const char *what, const void *payload);
+    bool (*plain_autograd)(const char *what, const void *payload, bool adds_hook);
     void (*retain)(void *payload);
     void (*release)(void *payload);
     bool (*readable)(const void *payload);

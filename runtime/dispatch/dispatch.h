@@ -57,7 +57,7 @@ void dispatch_set_below_autograd(bl_value (*run)(const op_record *op, const bl_v
 /* The hooks that libtorch calls. */
 bool dispatch_front_hook(const shim_op *handle, shim_stack *stack);
 bool dispatch_back_hook(const shim_op *handle, shim_stack *stack);
-bool plain_autograd_hook(const char *what, const void *payload);
+bool plain_autograd_hook(const char *what, const void *payload, bool adds_hook);
 
 /* Is shown each wrapper that an op takes, in case the function has set its requires_grad. */
 void note_requires_grad(bl_value wrapper, const cell *wrapped);

@@ -14,14 +14,6 @@ static const cell *open_cell(bl_value value) {
     return wrapped && wrapped->owner->open ? wrapped : NULL;
 }
 
-static bl_value check_owner(const char *what, const level *owner) {
-    return owner->type->keeps_graph
-               ? BL_NONE
-               : fail("%s does not work on a tensor of %s, which autograd does not follow. Use "
-                      "Batchlift's grad, vjp or custom rules, or do it outside the transform",
-                      what, owner->type->name);
-}
-
 /* An outer grad has a graph of its own, which a hook on the wrapper is no part of. */
 static bl_value check_hook(const char *what, const cell *wrapped) {
     for (bl_value layer = wrapped->inner; cell_of(layer); layer = cell_of(layer)->inner)
@@ -32,13 +24,19 @@ static bl_value check_hook(const char *what, const cell *wrapped) {
     return BL_NONE;
 }
 
+static bl_value check_use(const char *what, const cell *wrapped, bool adds_hook) {
+    if (!wrapped->owner->type->keeps_graph)
+        return fail("%s does not work on a tensor of %s, which autograd does not follow. Use "
+                    "Batchlift's grad, vjp or custom rules, or do it outside the transform",
+                    what, wrapped->owner->type->name);
+    return adds_hook ? check_hook(what, wrapped) : BL_NONE;
+}
+
 static bl_value check_output(const char *what, bl_value output, bl_value inputs) {
     const cell *wrapped = open_cell(output);
     if (!wrapped)
         return BL_NONE;
-    TRY(check_owner(what, wrapped->owner));
-    if (!is_none(inputs) && item_count(inputs) == 0)
-        TRY(check_hook(what, wrapped));
+    TRY(check_use(what, wrapped, !is_none(inputs) && item_count(inputs) == 0));
     bool reaches_outside = item_count(inputs) == 0 && requires_grad_anywhere(wrapped->inner) &&
                            (is_none(inputs) || !shim_requires_grad(tensor_of(output)));
     for (size_t i = 0; i < item_count(inputs); i++)
@@ -61,10 +59,11 @@ bl_value bl_check_autograd(const char *what, bl_value outputs, bl_value inputs) 
     return BL_NONE;
 }
 
-bool plain_autograd_hook(const char *what, const void *payload) {
-    const level *owner = ((const cell *)payload)->owner;
+bool plain_autograd_hook(const char *what, const void *payload, bool adds_hook) {
+    const cell *wrapped = payload;
     bl_scope outer = bl_enter(), scope = bl_enter();
-    bl_value outcome = bl_leave(scope, owner->open ? check_owner(what, owner) : BL_NONE);
+    bl_value outcome =
+        bl_leave(scope, wrapped->owner->open ? check_use(what, wrapped, adds_hook) : BL_NONE);
     bool allowed = !bl_failed(outcome) || raise_in_shim(outcome);
     bl_leave(outer, BL_NONE);
     return allowed;

@@ -203,6 +203,7 @@ START_TEST(hooks_and_plain_autograd_are_right_or_refused) {
     };
     assert_close(bl::vmap(bl::grad(hooked))(xs), -2 * xs);
     assert_throws(c10::Error, bl::vmap(hooked)(xs), "register_hook does not work");
+    assert_throws(c10::Error, bl::grad(bl::grad(hooked))(xs[0]), "outer of two grads");
     const auto backward = [&](const Tensor &x) {
         (w * x).backward();
         return x;
