@@ -70,11 +70,11 @@ class ModuleHook(BackwardHook):
         tensors = _tensors(args)
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         if not (tracked and _native.in_transform()):
-            return super()._apply_on_tensors(register, args)  # type: ignore[no-untyped-call]
+            return super()._apply_on_tensors(register, args)
         node = _Node()
         register(node)
         positions = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
-        results = _Hooked.apply(node, *tensors)  # type: ignore[no-untyped-call]
+        results = _Hooked.apply(node, *tensors)
         hooked = dict(zip(positions, results, strict=True))
         items = [hooked.get(i, arg) for i, arg in enumerate(args)]
         return tuple(items) if type(args) is tuple else type(args)(*items), positions
