@@ -64,6 +64,7 @@ rules_sources = files(
     'onnx/convolution.c',
     'onnx/cuda.c',
     'onnx/factories.c',
+    'onnx/grid_sampling.c',
     'onnx/indexing.c',
     'onnx/kinds.c',
     'onnx/loss.c',
@@ -71,10 +72,12 @@ rules_sources = files(
     'onnx/normalization.c',
     'onnx/optimizer.c',
     'onnx/pointwise.c',
+    'onnx/products.c',
     'onnx/reduction.c',
     'onnx/resampling.c',
     'onnx/shapes.c',
     'views.c',
+    'onnx/sorting.c',
 )
 
 rules_lib = static_library(

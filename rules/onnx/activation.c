@@ -30,6 +30,11 @@ static bl_value threshold_backward(op_call *c) {
     return gradient_unless(c, bl_le(input(c), arg(c, "threshold")));
 }
 
+/* Runtimes approximate Sigmoid to the last place of 1, which leaves nothing of its lower tail. */
+static bl_value sigmoid(op_call *c) {
+    return bl_reciprocal(bl_add(bl_exp(bl_neg(promoted(c, "self"))), 1));
+}
+
 static bl_value sigmoid_backward(op_call *c) {
     return times_gradient(c, bl_mul(arg(c, "output"), bl_rsub(arg(c, "output"), 1)));
 }
@@ -53,7 +58,8 @@ static bl_value leaky_relu_backward(op_call *c) {
 }
 
 static bl_value prelu_backward(op_call *c) {
-    return BL_TUPLE(leaky_relu_backward(c), times_gradient(c, bl_clamp_max(input(c), 0)));
+    return BL_TUPLE(leaky_relu_backward(c),
+                    bl_where(bl_gt(input(c), 0), 0, times_gradient(c, input(c))));
 }
 
 static bl_value elu(op_call *c) {
@@ -82,7 +88,7 @@ static bl_value gelu_gate(const op_call *c) {
 }
 
 static bl_value gelu(op_call *c) {
-    return bl_mul(bl_mul(input(c), bl_add(gelu_gate(c), 1)), 0.5);
+    return bl_mul(bl_mul(input(c), 0.5), bl_add(gelu_gate(c), 1));
 }
 
 static bl_value gelu_backward(op_call *c) {
@@ -145,7 +151,7 @@ static bl_value hardsigmoid(op_call *c) {
 }
 
 static bl_value hardsigmoid_backward(op_call *c) {
-    return bl_div(gradient_unless(c, bl_ge(bl_abs(input(c)), 3)), 6);
+    return bl_where(bl_lt(bl_abs(input(c)), 3), bl_div(arg(c, "grad_output"), 6), 0);
 }
 
 static bl_value hardswish(op_call *c) {
@@ -157,8 +163,12 @@ static bl_value hardswish_backward(op_call *c) {
     return bl_where(bl_le(x, -3), 0, times_gradient(c, slope));
 }
 
+static double shrunk_width(const op_call *c) {
+    return rounded_like(arg_float(c, "lambd"), input(c));
+}
+
 static bl_value is_shrunk(const op_call *c) {
-    return bl_le(bl_abs(input(c)), arg(c, "lambd"));
+    return bl_le(bl_abs(input(c)), shrunk_width(c));
 }
 
 static bl_value hardshrink(op_call *c) {
@@ -166,7 +176,7 @@ static bl_value hardshrink(op_call *c) {
 }
 
 static bl_value softshrink(op_call *c) {
-    return bl_sub(input(c), bl_clamp(input(c), -arg_float(c, "lambd"), arg(c, "lambd")));
+    return bl_sub(input(c), bl_clamp(input(c), -shrunk_width(c), shrunk_width(c)));
 }
 
 static bl_value shrink_backward(op_call *c) {
@@ -182,14 +192,34 @@ static bl_value glu_backward(op_call *c) {
 static bl_value logit_backward(op_call *c) {
     bl_value x = input(c), grad = bl_div(arg(c, "grad_output"), bl_mul(x, bl_rsub(x, 1)));
     bool clamps = has_arg(c, "eps") && arg_float(c, "eps") >= 0;
-    double eps = clamps ? arg_float(c, "eps") : 0;
-    return bl_where(bl_logical_or(bl_lt(x, eps), bl_gt(x, 1 - eps)), clamps ? 0 : NAN, grad);
+    double eps = clamps ? rounded_like(arg_float(c, "eps"), x) : 0;
+    bl_value within = bl_logical_and(bl_ge(x, eps), bl_le(x, rounded_like(1 - eps, x)));
+    return bl_where(within, grad, clamps ? 0 : NAN);
 }
 
+/* In double precision, ONNX Runtime's operators skip NaN. */
 static bl_value softmax(op_call *c) {
-    if (bl_rank(input(c)) == 0)
+    if (bl_rank(input(c)) == 0 || dtype_size(input(c)) == sizeof(double))
         return DECLINE;
     return emit_operation(c, onnx_rule_of(c)->name, BL_TUPLE(operand(c, "self")), axis_of(c));
+}
+
+static bl_value below_peak(const op_call *c) {
+    return bl_sub(input(c), bl_amax(input(c), arg(c, "dim"), bl_bool(true)));
+}
+
+static bl_value row_sums(const op_call *c, bl_value x) {
+    return bl_sum_dim_IntList(x, arg(c, "dim"), bl_bool(true));
+}
+
+static bl_value softmax_in_steps(op_call *c) {
+    bl_value powers = bl_exp(below_peak(c));
+    return bl_div(powers, row_sums(c, powers));
+}
+
+static bl_value log_softmax_in_steps(op_call *c) {
+    bl_value shifted = below_peak(c);
+    return bl_sub(shifted, bl_log(row_sums(c, bl_exp(shifted))));
 }
 
 /* A row of -inf gives zeros. */
@@ -198,16 +228,11 @@ static bl_value safe_softmax(op_call *c) {
     return bl_where(masked, 0, bl_softmax(input(c), arg(c, "dim"), arg(c, "dtype")));
 }
 
-static bl_value of_one_element(op_call *c) {
-    set_arg(c, "self", bl_unsqueeze(input(c), 0));
-    return forward(c);
-}
-
 static const onnx_entry table[] = {
     {"relu", EMITTED(relu)},
     {"threshold", COMPOSED(threshold)},
     {"threshold_backward", COMPOSED(threshold_backward)},
-    {"sigmoid", OPERATOR("Sigmoid")},
+    {"sigmoid", COMPOSED(sigmoid)},
     {"sigmoid_backward", COMPOSED(sigmoid_backward)},
     {"tanh_backward", COMPOSED(tanh_backward)},
     {"logit_backward", COMPOSED(logit_backward)},
@@ -243,8 +268,8 @@ static const onnx_entry table[] = {
     {"_add_relu.Tensor", AS_DIFFERENTIATED},
     {"_add_relu.Scalar", AS_DIFFERENTIATED},
 
-    {"_softmax", {softmax, of_one_element, "Softmax"}},
-    {"_log_softmax", {softmax, of_one_element, "LogSoftmax"}},
+    {"_softmax", {softmax, softmax_in_steps, "Softmax"}},
+    {"_log_softmax", {softmax, log_softmax_in_steps, "LogSoftmax"}},
     {"_safe_softmax", COMPOSED(safe_softmax)},
     {"_softmax_backward_data", AS_DIFFERENTIATED},
     {"_log_softmax_backward_data", AS_DIFFERENTIATED},

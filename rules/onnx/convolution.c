@@ -1,6 +1,8 @@
 /* Convolution and max pooling, over [N, C, spatial dims...]. */
 #include "kinds.h"
 
+#include <float.h>
+#include <math.h>
 #include <string.h>
 
 /* An argument with a number for each of `count` spatial dims, where one number stands for all. */
@@ -106,6 +108,23 @@ static int pooled_count(const op_call *c) {
     return strstr(c->op->stem, "3d") ? 3 : 2;
 }
 
+static bl_value pool(const op_call *c, bl_value x, bl_value attributes, bl_value dtype) {
+    return emit_typed(c, "MaxPool", BL_TUPLE(x), attributes, dtype);
+}
+
+/* Where in its plane each window's last NaN is. */
+static bl_value last_nan(const op_call *c, bl_value x, bl_value attributes) {
+    dims plane = sizes_of(arg(c, "self"));
+    plane.at[0] = plane.at[1] = 1;
+    int64_t count = dims_product(&plane, 0, plane.count);
+    bl_value dtype = count <= 1 << FLT_MANT_DIG ? BL_FLOAT32 : BL_FLOAT64;
+    bl_value numbers = emit_typed(c, "Range", BL_TUPLE(0, count, 1), BL_NONE, BL_INT64);
+    numbers = emit_typed(c, "Reshape", BL_TUPLE(numbers, dims_value(&plane)), BL_NONE, BL_INT64);
+    bl_value marked = BL_TUPLE(nan_flags(c, x, dtype), onnx_cast(c, numbers, dtype));
+    marked = emit_typed(c, "Mul", marked, BL_NONE, dtype);
+    return onnx_cast(c, pool(c, marked, attributes, dtype), BL_INT64);
+}
+
 static bl_value max_pool(op_call *c) {
     int count = pooled_count(c);
     dims sizes = sizes_of(arg(c, "self")), pooled = sizes_of(result_like(c, 0));
@@ -124,11 +143,17 @@ static bl_value max_pool(op_call *c) {
     bl_value attributes =
         BL_DICT("kernel_shape", dims_value(&kernel), "strides", dims_value(&strides), "dilations",
                 dims_value(&dilations), "pads", joined(before, &after));
-    bl_value both = onnx_apply(c, "MaxPool", BL_TUPLE(operand(c, "self")), attributes,
+    bl_value x = operand(c, "self");
+    bl_value both = onnx_apply(c, "MaxPool", BL_TUPLE(x), attributes,
                                BL_TUPLE(working_dtype(arg(c, "self")), BL_INT64));
     /* ONNX counts positions through the whole tensor, and libtorch within a plane. */
     bl_value within = BL_TUPLE(bl_at(both, 1), dims_product(&sizes, 2, sizes.count));
-    return BL_TUPLE(bl_at(both, 0), emit_typed(c, "Mod", within, BL_NONE, BL_INT64));
+    within = emit_typed(c, "Mod", within, BL_NONE, BL_INT64);
+    bl_value found = pool(c, nan_flags(c, x, BL_FLOAT32), attributes, BL_FLOAT32);
+    found = onnx_cast(c, found, BL_BOOL);
+    return BL_TUPLE(EMIT(c, "Where", found, NAN, bl_at(both, 0)),
+                    emit_typed(c, "Where", BL_TUPLE(found, last_nan(c, x, attributes), within),
+                               BL_NONE, BL_INT64));
 }
 
 static bl_value max_pool_one_image(op_call *c) {

@@ -2,16 +2,36 @@
  */
 #include "kinds.h"
 
+#include "dispatch/dispatch.h"
 #include "onnx/model.h"
 
-/* Uniform in [0, 1), or standard normal. */
-static bl_value draw(op_call *c) {
+typedef struct interval {
+    double from, to;
+    bl_value dtype;
+} interval;
+
+/* The last number before its end. A draw must not be rounded up to the end itself. */
+static bl_value last_within(void *context) {
+    const interval *range = context;
+    return bl_float(bl_as_float(bl_nextafter(bl_scalar_tensor(range->to, range->dtype),
+                                             bl_scalar_tensor(range->from, range->dtype))));
+}
+
+static bl_value draw(const op_call *c, const char *type) {
     bl_value like = result_like(c, 0), dtype = working_dtype(like);
     /* An attribute cannot be an empty list. */
     bl_value attributes =
         BL_DICT("shape", BL_TUPLE(bl_numel(like)), "dtype", onnx_dtype_code(dtype));
-    bl_value flat = emit_operation(c, onnx_rule_of(c)->name, BL_EMPTY, attributes);
-    return EMIT(c, "Reshape", flat, bl_shape(like));
+    return EMIT(c, "Reshape", emit_operation(c, type, BL_EMPTY, attributes), bl_shape(like));
+}
+
+static bl_value standard_uniform(op_call *c) {
+    interval range = {0, 1, bl_dtype_of(result_like(c, 0))};
+    return EMIT(c, "Min", draw(c, "RandomUniform"), last_within(&range));
+}
+
+static bl_value standard_normal(op_call *c) {
+    return draw(c, "RandomNormal");
 }
 
 static bl_value heads(bl_value like, bl_value chance) {
@@ -27,8 +47,11 @@ static bl_value fill_bernoulli(op_call *c) {
 }
 
 static bl_value fill_uniform(op_call *c) {
-    double from = arg_float(c, "from"), span = arg_float(c, "to") - from;
-    return bl_copy_(arg(c, "self"), bl_add(bl_mul(bl_rand_like(arg(c, "self")), span), from));
+    bl_value x = arg(c, "self");
+    interval range = {arg_float(c, "from"), arg_float(c, "to"), bl_dtype_of(x)};
+    bl_value drawn = bl_rand_like(x, working_dtype(x));
+    drawn = bl_add(bl_mul(drawn, range.to - range.from), range.from);
+    return bl_copy_(x, bl_clamp_max(drawn, run_unseen(last_within, &range)));
 }
 
 static bl_value normal(op_call *c) {
@@ -83,10 +106,10 @@ static const onnx_entry table[] = {
     {"fft_fftfreq", STORED},
     {"fft_rfftfreq", STORED},
 
-    {"rand", EMITTED_WITH(draw, "RandomUniform")},
-    {"rand_like", EMITTED_WITH(draw, "RandomUniform")},
-    {"randn", EMITTED_WITH(draw, "RandomNormal")},
-    {"randn_like", EMITTED_WITH(draw, "RandomNormal")},
+    {"rand", EMITTED(standard_uniform)},
+    {"rand_like", EMITTED(standard_uniform)},
+    {"randn", EMITTED(standard_normal)},
+    {"randn_like", EMITTED(standard_normal)},
     {"bernoulli", COMPOSED(bernoulli)},
     {"bernoulli.p", COMPOSED(bernoulli)},
     {"bernoulli_.float", COMPOSED(fill_bernoulli)},

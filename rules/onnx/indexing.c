@@ -7,6 +7,7 @@
 
 #include "../common.h"
 
+#include <math.h>
 #include <string.h>
 
 static bl_value assertion(op_call *c) {
@@ -48,24 +49,42 @@ static bl_value regularised(op_call *c) {
     return forward(c);
 }
 
+typedef struct reduction {
+    const char *ours, *theirs;
+    int opset;
+    bool compares;
+} reduction;
+
+/* NULL if the call overwrites. */
+static const reduction *reduction_of(const op_call *c) {
+    static const reduction all[] = {{"add", "add", 16},        {"sum", "add", 16},
+                                    {"multiply", "mul", 16},   {"prod", "mul", 16},
+                                    {"amax", "max", 18, true}, {"amin", "min", 18, true}};
+    const char *how = takes(c, "reduce") ? bl_as_string(arg(c, "reduce")) : onnx_rule_of(c)->name;
+    for (size_t i = 0; how && i < COUNT_OF(all); i++)
+        if (strcmp(how, all[i].ours) == 0)
+            return &all[i];
+    return NULL;
+}
+
+static bl_value scattered(const op_call *c, bl_value x, bl_value source, const char *how) {
+    bl_value axis = axis_of(c);
+    return emit_operation(c, "ScatterElements", BL_TUPLE(x, arg(c, "index"), source),
+                          how ? BL_DICT("axis", bl_at(axis, 0), "reduction", how) : axis);
+}
+
 static bl_value scatter(op_call *c) {
-    static const struct {
-        const char *ours, *theirs;
-        int opset;
-    } reductions[] = {{"add", "add", 16},  {"sum", "add", 16},  {"multiply", "mul", 16},
-                      {"prod", "mul", 16}, {"amax", "max", 18}, {"amin", "min", 18}};
-    bl_value index = arg(c, "index"), attributes = axis_of(c);
+    bl_value index = arg(c, "index"), dtype = working_dtype(result_like(c, 0));
     if (!has_dims(c) || !bl_same(bl_shape(index), bl_shape(arg(c, "src"))) || bl_numel(index) == 0)
         return DECLINE;
-    const char *how = takes(c, "reduce") ? bl_as_string(arg(c, "reduce")) : onnx_rule_of(c)->name;
-    for (size_t i = 0; how && i < COUNT_OF(reductions); i++) {
-        if (strcmp(how, reductions[i].ours) == 0) {
-            onnx_require(c, reductions[i].opset);
-            attributes = BL_DICT("axis", bl_at(attributes, 0), "reduction", reductions[i].theirs);
-        }
-    }
-    return emit_operation(c, "ScatterElements",
-                          BL_TUPLE(operand(c, "self"), index, operand(c, "src")), attributes);
+    const reduction *how = reduction_of(c);
+    onnx_require(c, how ? how->opset : 0);
+    bl_value x = operand(c, "self"), source = operand(c, "src");
+    bl_value plain = scattered(c, x, source, how ? how->theirs : NULL);
+    if (!how || !how->compares || !is_floating(dtype))
+        return plain;
+    bl_value found = scattered(c, nan_flags(c, x, dtype), nan_flags(c, source, dtype), "max");
+    return EMIT(c, "Where", onnx_cast(c, found, BL_BOOL), NAN, plain);
 }
 
 static bool is_mean(const op_call *c) {

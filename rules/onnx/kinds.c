@@ -15,7 +15,8 @@ bl_value working_dtype(bl_value dtype) {
 }
 
 bl_value operand(const op_call *c, const char *name) {
-    return onnx_cast(c, arg(c, name), working_dtype(result_like(c, 0)));
+    bl_value like = result_like(c, 0);
+    return onnx_cast(c, onnx_cast(c, arg(c, name), like), working_dtype(like));
 }
 
 bl_value emit_typed(const op_call *c, const char *type, bl_value operands, bl_value attributes,
@@ -27,6 +28,10 @@ bl_value emit_typed(const op_call *c, const char *type, bl_value operands, bl_va
 bl_value emit_operation(const op_call *c, const char *type, bl_value operands,
                         bl_value attributes) {
     return emit_typed(c, type, operands, attributes, working_dtype(result_like(c, 0)));
+}
+
+bl_value nan_flags(const op_call *c, bl_value x, bl_value dtype) {
+    return onnx_cast(c, EMIT_BOOL(c, "IsNaN", x), dtype);
 }
 
 bl_value axis_of(const op_call *c) {
@@ -46,9 +51,9 @@ static bl_value all_operands(const op_call *c, bl_value common, bl_value dtype) 
 }
 
 bl_value emit_elementwise(op_call *c) {
-    bl_value dtype = working_dtype(result_like(c, 0));
-    bl_value common = is_floating(dtype) ? dtype : result_like(c, 0);
-    return emit_operation(c, onnx_rule_of(c)->name, all_operands(c, common, dtype), BL_NONE);
+    bl_value like = result_like(c, 0);
+    return emit_operation(c, onnx_rule_of(c)->name, all_operands(c, like, working_dtype(like)),
+                          BL_NONE);
 }
 
 bl_value emit_comparison(op_call *c) {
@@ -62,6 +67,16 @@ bl_value emit_logical(op_call *c) {
                       BL_BOOL);
 }
 
+bool has_axis(const op_call *c) {
+    return has_arg(c, "dim") && bl_rank(arg(c, "self")) > 0;
+}
+
+bl_value flattened(op_call *c) {
+    set_arg(c, "self", bl_reshape(arg(c, "self"), BL_TUPLE(-1)));
+    set_arg(c, "dim", bl_int(0));
+    return forward(c);
+}
+
 bl_value reduced_dims(const op_call *c) {
     int64_t rank = bl_rank(arg(c, "self"));
     dims given = dims_of(takes(c, "dim") ? arg(c, "dim") : BL_NONE), all = {0};
@@ -70,20 +85,20 @@ bl_value reduced_dims(const op_call *c) {
     return dims_value(&all);
 }
 
+int64_t reduced_count(const op_call *c) {
+    dims over = dims_of(reduced_dims(c));
+    int64_t count = 1;
+    for (int i = 0; i < over.count; i++)
+        count *= bl_size(arg(c, "self"), over.at[i]);
+    return count;
+}
+
 bl_value emit_reduced(const op_call *c, const char *type, bl_value x, bl_value dtype) {
     int64_t keep = takes(c, "keepdim") && arg_int(c, "keepdim");
     if (onnx_opset(c) >= 18 || strcmp(type, "ReduceSum") == 0)
         return emit_typed(c, type, BL_TUPLE(x, reduced_dims(c)), BL_DICT("keepdims", keep), dtype);
     return emit_typed(c, type, BL_TUPLE(x), BL_DICT("keepdims", keep, "axes", reduced_dims(c)),
                       dtype);
-}
-
-bl_value emit_reduction(op_call *c) {
-    bl_value x = onnx_cast(c, arg(c, "self"), result_like(c, 0)),
-             dtype = working_dtype(result_like(c, 0));
-    if (bl_rank(arg(c, "self")) == 0)
-        return x;
-    return emit_reduced(c, onnx_rule_of(c)->name, onnx_cast(c, x, dtype), dtype);
 }
 
 bl_value emit_constant(op_call *c) {
@@ -103,6 +118,28 @@ bl_value define_as_differentiated(op_call *c) {
 
 bl_value define_as_other(op_call *c) {
     return forward_to(c, onnx_rule_of(c)->name);
+}
+
+bl_value promoted(const op_call *c, const char *name) {
+    bl_value x = arg(c, name), like = result_like(c, 0);
+    bl_value dtype = is_floating(like) ? working_dtype(like) : bl_dtype_of(like);
+    if (is_tensor(x))
+        return meta_of(x).wrapped_number ? bl__to_copy(x, dtype) : cast(x, dtype);
+    return is_none(x) ? x : bl_scalar_tensor(x, dtype, BL_DEFAULT, bl_device_of(like));
+}
+
+typedef struct element {
+    double number;
+    bl_value dtype;
+} element;
+
+static bl_value as_element(void *context) {
+    const element *e = context;
+    return bl_float(bl_as_float(cast(bl_scalar_tensor(e->number, BL_FLOAT64), e->dtype)));
+}
+
+double rounded_like(double number, bl_value like) {
+    return bl_as_float(run_unseen(as_element, &(element){number, bl_dtype_of(like)}));
 }
 
 bl_value counting_to(int64_t count, bl_value like) {

@@ -13,6 +13,8 @@ static bl_value reduced(const op_call *c, bl_value terms) {
 
 static bl_value gradient(const op_call *c, bl_value slope) {
     bl_value grad = arg(c, "grad_output");
+    if (!is_floating(result_like(c, 0)))
+        return fail("it rounds integers");
     if (arg_int(c, "reduction") == REDUCE_MEAN)
         grad = bl_div(grad, bl_numel(arg(c, "self")));
     return bl_mul(is_given(c, "weight") ? bl_mul(slope, arg(c, "weight")) : slope, grad);
@@ -71,7 +73,7 @@ static bl_value binary_cross_entropy(op_call *c) {
 
 static bl_value binary_cross_entropy_backward(op_call *c) {
     bl_value p = arg(c, "self"), error = bl_sub(p, bl_reshape_as(arg(c, "target"), p));
-    return gradient(c, bl_div(error, bl_clamp_min(bl_mul(p, bl_rsub(p, 1)), 1e-12)));
+    return gradient(c, bl_div(error, bl_clamp_min(bl_mul(p, bl_rsub(p, 1)), (double)1e-12F)));
 }
 
 /* Negative log likelihood: self is [N, C, ...] or [C] ---------------------------------------- */

@@ -10,10 +10,12 @@ static bl_value times_vector(op_call *c) {
 
 /* For integers, libtorch drops a factor's fraction. */
 static bl_value times(const op_call *c, bl_value x, const char *name) {
-    double factor = arg_float(c, name);
-    if (factor == 1)
+    bl_value factor = arg(c, name);
+    if (bl_as_float(factor) == 1)
         return x;
-    return bl_mul(x, is_floating(result_like(c, 0)) ? bl_float(factor) : bl_int((int64_t)factor));
+    if (!is_floating(result_like(c, 0)) && bl_kind_of(factor) == BL_KIND_FLOAT)
+        factor = bl_int((int64_t)bl_as_float(factor));
+    return bl_mul(x, factor);
 }
 
 /* beta * self + alpha * product, where a beta of 0 also hides NaN. */

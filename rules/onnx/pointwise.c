@@ -1,18 +1,9 @@
-/* Arithmetic, comparisons and other elementwise ops. */
+/* Sums, comparisons and other elementwise ops. */
 #include "kinds.h"
 
 #include <float.h>
 #include <math.h>
 #include <string.h>
-
-/* An argument as a tensor of the result's dtype; or of float32, for a narrower float. */
-static bl_value promoted(const op_call *c, const char *name) {
-    bl_value x = arg(c, name), like = result_like(c, 0);
-    bl_value dtype = is_floating(like) ? working_dtype(like) : bl_dtype_of(like);
-    if (is_tensor(x))
-        return meta_of(x).wrapped_number ? bl__to_copy(x, dtype) : cast(x, dtype);
-    return is_none(x) ? x : bl_scalar_tensor(x, dtype, BL_DEFAULT, bl_device_of(like));
-}
 
 /* Emitted ------------------------------------------------------------------------------------ */
 
@@ -33,12 +24,8 @@ static bl_value subtract_from(op_call *c) {
     return EMIT(c, "Sub", operand(c, "other"), scaled_by_alpha(c, "self"));
 }
 
-static bl_value test(const op_call *c, const char *type, bl_value operands) {
-    return emit_typed(c, type, operands, BL_NONE, BL_BOOL);
-}
-
 static bl_value not_equal(op_call *c) {
-    return test(c, "Not", BL_TUPLE(emit_comparison(c)));
+    return EMIT_BOOL(c, "Not", emit_comparison(c));
 }
 
 static bl_value where(op_call *c) {
@@ -65,59 +52,26 @@ static bl_value bitwise(op_call *c) {
         bl_value x = onnx_cast(c, c->args[0], BL_BOOL);
         bl_value operands =
             c->op->param_count == 1 ? BL_TUPLE(x) : BL_TUPLE(x, onnx_cast(c, c->args[1], BL_BOOL));
-        return test(c, onnx_rule_of(c)->name + strlen("Bitwise"), operands);
+        return emit_typed(c, onnx_rule_of(c)->name + strlen("Bitwise"), operands, BL_NONE, BL_BOOL);
     }
     onnx_require(c, 18);
     return emit_elementwise(c);
 }
 
-/* With the sign of the dividend. For integers this is exact, where runtimes use a double. */
-static bl_value truncated_remainder(op_call *c) {
-    bl_value x = operand(c, "self"), y = operand(c, "other");
-    if (!is_floating(result_like(c, 0)))
-        return EMIT(c, "Sub", x, EMIT(c, "Mul", EMIT(c, "Div", x, y), y));
-    return emit_operation(c, "Mod", BL_TUPLE(x, y), BL_DICT("fmod", 1));
+/* In libtorch, that of NaN is 0. */
+static bl_value sign(op_call *c) {
+    bl_value x = operand(c, "self"), sign = EMIT(c, "Sign", x);
+    return is_floating(arg(c, "self")) ? EMIT(c, "Where", EMIT_BOOL(c, "IsNaN", x), 0, sign) : sign;
 }
 
-/* With the sign of the divisor. */
-static bl_value floored_remainder(op_call *c) {
-    bl_value y = operand(c, "other");
-    if (!is_floating(result_like(c, 0)))
-        return EMIT(c, "Mod", operand(c, "self"), y);
-    bl_value rest = truncated_remainder(c),
-             zero = onnx_cast(c, bl_int(0), working_dtype(result_like(c, 0)));
-    bl_value opposed = test(c, "Less", BL_TUPLE(EMIT(c, "Mul", rest, EMIT(c, "Sign", y)), zero));
-    return EMIT(c, "Where", opposed, EMIT(c, "Add", rest, y), rest);
-}
-
-static bl_value floor_divide(op_call *c) {
-    bl_value multiple = EMIT(c, "Sub", operand(c, "self"), floored_remainder(c));
-    bl_value quotient = EMIT(c, "Div", multiple, operand(c, "other"));
-    if (!is_floating(result_like(c, 0)))
-        return quotient;
-    /* By zero, there is no remainder. */
-    bl_value plain = EMIT(c, "Div", operand(c, "self"), operand(c, "other"));
-    bl_value zero = onnx_cast(c, bl_int(0), working_dtype(result_like(c, 0)));
-    return EMIT(c, "Where", test(c, "Equal", BL_TUPLE(operand(c, "other"), zero)), plain,
-                EMIT(c, "Round", quotient));
-}
-
-static bl_value toward_zero(const op_call *c, bl_value x) {
-    if (!is_floating(result_like(c, 0)))
-        return x;
-    return EMIT(c, "Mul", EMIT(c, "Sign", x), EMIT(c, "Floor", EMIT(c, "Abs", x)));
-}
-
-static bl_value integer_part(op_call *c) {
-    return toward_zero(c, operand(c, "self"));
-}
-
-static bl_value divide_with_mode(op_call *c) {
-    bl_value mode = arg(c, "rounding_mode");
-    if (bl_same(mode, bl_string("floor")))
-        return floor_divide(c);
-    bl_value quotient = EMIT(c, "Div", operand(c, "self"), operand(c, "other"));
-    return is_none(mode) ? quotient : toward_zero(c, quotient);
+/* Runtimes approximate Tanh to a few units of 1's last place, and overshoot 1. Near there that is
+ * all of 1 - tanh(x)^2, so the tails are computed from their distance to 1. */
+static bl_value hyperbolic_tangent(op_call *c) {
+    bl_value x = operand(c, "self"), size = EMIT(c, "Abs", x);
+    bl_value gap = EMIT(c, "Div", 2, EMIT(c, "Add", EMIT(c, "Exp", EMIT(c, "Add", size, size)), 1));
+    bl_value tail = EMIT(c, "Mul", EMIT(c, "Sign", x), EMIT(c, "Sub", 1, gap));
+    bl_value one = onnx_cast(c, bl_int(1), working_dtype(result_like(c, 0)));
+    return EMIT(c, "Where", EMIT_BOOL(c, "Greater", size, one), tail, EMIT(c, "Tanh", x));
 }
 
 /* Defined ------------------------------------------------------------------------------------ */
@@ -134,12 +88,14 @@ static bl_value power_of_two(op_call *c) {
     return bl_pow_Scalar(2, promoted(c, "self"));
 }
 
-static bl_value log_base_2(op_call *c) {
-    return bl_mul(bl_log(promoted(c, "self")), M_LOG2E);
-}
-
-static bl_value log_base_10(op_call *c) {
-    return bl_mul(bl_log(promoted(c, "self")), M_LOG10E);
+/* Exact at the powers of the base, so that its floor counts digits. */
+static bl_value logarithm(op_call *c) {
+    double base = onnx_rule_of(c)->number;
+    bl_value x = cast(promoted(c, "self"), BL_FLOAT64), plain = bl_div(bl_log(x), log(base));
+    if (dtype_size(result_like(c, 0)) < dtype_size(x))
+        return plain;
+    bl_value whole = bl_round(plain);
+    return bl_where(bl_eq(bl_pow_Scalar(base, whole), x), whole, plain);
 }
 
 /* Near 0, the quotient cancels the error of rounding 1 + x. */
@@ -245,7 +201,8 @@ static bl_value hypotenuse(op_call *c) {
     bl_value x = bl_abs(promoted(c, "self")), y = bl_abs(promoted(c, "other"));
     bl_value longer = bl_maximum(x, y);
     bl_value ratio = bl_where(bl_eq(x, y), 1, bl_div(bl_minimum(x, y), longer));
-    return bl_mul(longer, bl_sqrt(bl_add(bl_mul(ratio, ratio), 1)));
+    bl_value length = bl_mul(longer, bl_sqrt(bl_add(bl_mul(ratio, ratio), 1)));
+    return bl_where(bl_logical_or(bl_isposinf(x), bl_isposinf(y)), INFINITY, length);
 }
 
 static bl_value log_of_added_exps(op_call *c) {
@@ -280,22 +237,6 @@ static const onnx_entry table[] = {
     {"sub.Scalar", EMITTED(subtract)},
     {"rsub.Tensor", EMITTED(subtract_from)},
     {"rsub.Scalar", EMITTED(subtract_from)},
-    {"mul.Tensor", OPERATOR("Mul")},
-    {"mul.Scalar", OPERATOR("Mul")},
-    {"div.Tensor", OPERATOR("Div")},
-    {"div.Scalar", OPERATOR("Div")},
-    {"div.Tensor_mode", EMITTED(divide_with_mode)},
-    {"div.Scalar_mode", EMITTED(divide_with_mode)},
-    {"floor_divide", EMITTED(floor_divide)},
-    {"floor_divide.Scalar", EMITTED(floor_divide)},
-    {"fmod.Tensor", EMITTED(truncated_remainder)},
-    {"fmod.Scalar", EMITTED(truncated_remainder)},
-    {"remainder.Tensor", EMITTED(floored_remainder)},
-    {"remainder.Scalar", EMITTED(floored_remainder)},
-    {"remainder.Scalar_Tensor", EMITTED(floored_remainder)},
-    {"pow.Tensor_Tensor", OPERATOR("Pow")},
-    {"pow.Tensor_Scalar", OPERATOR("Pow")},
-    {"pow.Scalar", OPERATOR("Pow")},
     {"maximum", OPERATOR("Max")},
     {"minimum", OPERATOR("Min")},
     {"fmax", COMPOSED(ignoring_nan)},
@@ -325,8 +266,8 @@ static const onnx_entry table[] = {
 
     {"abs", OPERATOR("Abs")},
     {"neg", OPERATOR("Neg")},
-    {"sign", OPERATOR("Sign")},
-    {"sgn", OPERATOR("Sign")},
+    {"sign", EMITTED(sign)},
+    {"sgn", EMITTED(sign)},
     {"reciprocal", OPERATOR("Reciprocal")},
     {"sqrt", OPERATOR("Sqrt")},
     {"rsqrt", COMPOSED(reciprocal_root)},
@@ -334,8 +275,8 @@ static const onnx_entry table[] = {
     {"exp2", COMPOSED(power_of_two)},
     {"expm1", COMPOSED(exp_minus_one)},
     {"log", OPERATOR("Log")},
-    {"log2", COMPOSED(log_base_2)},
-    {"log10", COMPOSED(log_base_10)},
+    {"log2", {.define = logarithm, .number = 2}},
+    {"log10", {.define = logarithm, .number = 10}},
     {"log1p", COMPOSED(log_of_one_plus)},
     {"logit", COMPOSED(logit)},
     {"erf", OPERATOR("Erf")},
@@ -347,7 +288,7 @@ static const onnx_entry table[] = {
     {"atan", OPERATOR("Atan")},
     {"sinh", OPERATOR("Sinh")},
     {"cosh", OPERATOR("Cosh")},
-    {"tanh", OPERATOR("Tanh")},
+    {"tanh", EMITTED(hyperbolic_tangent)},
     {"asinh", OPERATOR("Asinh")},
     {"acosh", OPERATOR("Acosh")},
     {"atanh", OPERATOR("Atanh")},
@@ -357,7 +298,6 @@ static const onnx_entry table[] = {
     {"floor", EMITTED_WITH(rounding, "Floor")},
     {"ceil", EMITTED_WITH(rounding, "Ceil")},
     {"round", EMITTED_WITH(rounding, "Round")},
-    {"trunc", EMITTED(integer_part)},
     {"frac", COMPOSED(fraction)},
     {"nan_to_num", COMPOSED(nan_to_number)},
 

@@ -1,8 +1,12 @@
-/* Reductions, scans and sorting. */
+/* Reductions and scans. */
 #include "kinds.h"
 
 #include <math.h>
 #include <string.h>
+
+/* Runtimes add one term after another, so that a longer sum drifts in float32. libtorch's does not.
+ */
+enum { LONGEST_FLOAT32_SUM = 4096 };
 
 static bl_value input(const op_call *c) {
     bl_value x = arg(c, "self");
@@ -13,30 +17,60 @@ static bl_value widened(const op_call *c) {
     return onnx_cast(c, arg(c, "self"), working_dtype(arg(c, "self")));
 }
 
-/* For the operators that need a dim: the call again on `self` as a vector. */
-static bl_value flattened(op_call *c) {
-    set_arg(c, "self", bl_reshape(arg(c, "self"), BL_TUPLE(-1)));
-    set_arg(c, "dim", bl_int(0));
-    return forward(c);
+/* `self` in the result's dtype, reduced in `dtype` by the rule's operator. */
+static bl_value reduced_in(const op_call *c, bl_value dtype) {
+    bl_value x = onnx_cast(c, arg(c, "self"), result_like(c, 0));
+    if (bl_rank(arg(c, "self")) == 0)
+        return x;
+    return emit_reduced(c, onnx_rule_of(c)->name, onnx_cast(c, x, dtype), dtype);
 }
 
-static bool has_axis(const op_call *c) {
-    return has_arg(c, "dim") && bl_rank(arg(c, "self")) > 0;
+/* Runtimes add and multiply integers as doubles, which is exact only for a sum of narrow ones. */
+static bl_value sum(op_call *c) {
+    bl_value like = result_like(c, 0);
+    if (is_floating(like))
+        return reduced_in(c, reduced_count(c) > LONGEST_FLOAT32_SUM ? BL_FLOAT64
+                                                                    : working_dtype(like));
+    bool narrow = dtype_size(arg(c, "self")) <= 2 && !is_floating(arg(c, "self"));
+    return narrow && dtype_size(like) == 8 ? reduced_in(c, BL_INT64) : DECLINE;
 }
 
-/* ONNX leaves open what a NaN does to an extreme, while in libtorch it wins. */
-static bl_value nan_flags(const op_call *c) {
-    return onnx_cast(c, emit_typed(c, "IsNaN", BL_TUPLE(widened(c)), BL_NONE, BL_BOOL), BL_INT32);
+static bl_value product(op_call *c) {
+    bl_value like = result_like(c, 0);
+    return is_floating(like) ? reduced_in(c, working_dtype(like)) : DECLINE;
+}
+
+/* Along each dim, the first half combined with the second until one element is left. */
+static bl_value in_halves(const op_call *c, const char *combine, int64_t neutral) {
+    bl_value x = cast(arg(c, "self"), result_like(c, 0));
+    dims over = dims_of(reduced_dims(c));
+    for (int i = 0; i < over.count; i++) {
+        int64_t dim = over.at[i];
+        for (int64_t size = bl_size(x, dim); size > 1; size = (size + 1) / 2) {
+            if (size % 2)
+                x = bl_cat(BL_TUPLE(x, bl_full_like(bl_narrow(x, dim, 0, 1), neutral)), dim);
+            x = bl_apply(bl_op(combine), bl_chunk(x, 2, dim));
+        }
+    }
+    return x;
+}
+
+static bl_value integer_sum(op_call *c) {
+    return in_halves(c, "add.Tensor", 0);
+}
+
+static bl_value integer_product(op_call *c) {
+    return in_halves(c, "mul.Tensor", 1);
 }
 
 static bl_value unless_nan(const op_call *c, bl_value plain, bl_value with_nan) {
-    bl_value found = emit_reduced(c, "ReduceMax", nan_flags(c), BL_INT32);
+    bl_value found = emit_reduced(c, "ReduceMax", nan_flags(c, widened(c), BL_INT32), BL_INT32);
     return EMIT(c, "Where", onnx_cast(c, found, BL_BOOL), with_nan, plain);
 }
 
 static bl_value extreme(op_call *c) {
-    bool plain = !is_floating(arg(c, "self")) || bl_rank(arg(c, "self")) == 0;
-    return plain ? emit_reduction(c) : unless_nan(c, emit_reduction(c), bl_float(NAN));
+    bl_value x = arg(c, "self"), plain = reduced_in(c, working_dtype(x));
+    return is_floating(x) && bl_rank(x) > 0 ? unless_nan(c, plain, bl_float(NAN)) : plain;
 }
 
 static bl_value position_of_extreme(op_call *c) {
@@ -46,32 +80,18 @@ static bl_value position_of_extreme(op_call *c) {
     bl_value plain = emit_operation(c, onnx_rule_of(c)->name, BL_TUPLE(widened(c)), attributes);
     if (!is_floating(arg(c, "self")))
         return plain;
-    return unless_nan(c, plain, emit_operation(c, "ArgMax", BL_TUPLE(nan_flags(c)), attributes));
+    bl_value flags = nan_flags(c, widened(c), BL_INT32);
+    return unless_nan(c, plain, emit_operation(c, "ArgMax", BL_TUPLE(flags), attributes));
 }
 
+/* libtorch keeps the running result of float32 in a double. */
 static bl_value scan(op_call *c) {
     if (!has_axis(c))
         return DECLINE;
-    bl_value axis = onnx_cast(c, bl_at(axis_of(c), 0), BL_INT64);
-    bl_value x = onnx_cast(c, arg(c, "self"), result_like(c, 0));
-    return EMIT(c, onnx_rule_of(c)->name, onnx_cast(c, x, working_dtype(result_like(c, 0))), axis);
-}
-
-/* TopK puts the first of equal elements first, as a stable sort does. */
-static bl_value top(op_call *c) {
-    if (!has_axis(c))
-        return DECLINE;
-    bl_value count = BL_TUPLE(bl_size(result_like(c, 0), arg_int(c, "dim")));
-    int64_t largest = arg_int(c, takes(c, "largest") ? "largest" : "descending");
-    return onnx_apply(c, "TopK", BL_TUPLE(widened(c), count),
-                      BL_DICT("axis", bl_at(axis_of(c), 0), "largest", largest),
-                      BL_TUPLE(working_dtype(arg(c, "self")), BL_INT64));
-}
-
-static bl_value kth_smallest(op_call *c) {
-    bl_value x = bl_atleast_1d(arg(c, "self")), dim = arg(c, "dim");
-    bl_value smallest = bl_topk(x, arg(c, "k"), dim, bl_bool(false));
-    return BL_TUPLE(bl_select(bl_at(smallest, 0), dim, -1), bl_select(bl_at(smallest, 1), dim, -1));
+    bl_value like = result_like(c, 0), axis = onnx_cast(c, bl_at(axis_of(c), 0), BL_INT64);
+    bl_value dtype = bl_same(bl_dtype_of(like), BL_FLOAT32) ? BL_FLOAT64 : working_dtype(like);
+    bl_value x = onnx_cast(c, onnx_cast(c, arg(c, "self"), like), dtype);
+    return emit_typed(c, onnx_rule_of(c)->name, BL_TUPLE(x, axis), BL_NONE, dtype);
 }
 
 static bl_value extreme_with_position(op_call *c) {
@@ -106,12 +126,12 @@ static bl_value sum_without_nan(op_call *c) {
     return total(c, bl_masked_fill(input(c), bl_isnan(arg(c, "self")), 0));
 }
 
+/* In double precision, as in libtorch: a deviation may be a float32 where its square is not. */
 static bl_value variance_and_mean(op_call *c) {
-    bl_value x = cast(input(c), working_dtype(input(c)));
+    bl_value x = cast(input(c), BL_FLOAT64);
     bl_value mean = bl_mean_dim(x, reduced_dims(c), bl_bool(true)), centred = bl_sub(x, mean);
-    TRY(mean);
-    int64_t count = bl_numel(x) / bl_numel(mean);
-    double freedom = (double)count - (has_arg(c, "correction") ? arg_float(c, "correction") : 1);
+    double freedom =
+        (double)reduced_count(c) - (has_arg(c, "correction") ? arg_float(c, "correction") : 1);
     return BL_TUPLE(bl_div(total(c, bl_mul(centred, centred)), fmax(freedom, 0)), mean);
 }
 
@@ -132,6 +152,8 @@ static bl_value norm(op_call *c) {
     bl_value x = cast(input(c), working_dtype(input(c)));
     if (p == 0)
         return count_nonzero(c);
+    if (reduced_count(c) == 1)
+        return bl_abs(x);
     if (p == 2)
         return bl_sqrt(total(c, bl_mul(x, x)));
     if (isinf(p))
@@ -139,29 +161,17 @@ static bl_value norm(op_call *c) {
     return p == 1 ? total(c, bl_abs(x)) : bl_pow(total(c, bl_pow(bl_abs(x), p)), 1 / p);
 }
 
-/* The number of boundaries before each value. */
-static bl_value search_sorted(op_call *c) {
-    bl_value boundaries = arg(c, takes(c, "boundaries") ? "boundaries" : "sorted_sequence");
-    bl_value values = bl_unsqueeze(arg(c, "self"), -1);
-    boundaries = bl_rank(boundaries) > 1 ? bl_unsqueeze(boundaries, -2) : boundaries;
-    bool right =
-        arg_int(c, "right") || (takes(c, "side") && bl_same(arg(c, "side"), bl_string("right")));
-    /* A NaN, as the value, comes after them all. */
-    bl_value later = right ? bl_gt(boundaries, values) : bl_ge(boundaries, values);
-    return bl_sum_dim_IntList(bl_logical_not(later), -1);
-}
-
 static bl_value trace(op_call *c) {
     return bl_sum_default(bl_diagonal(input(c)));
 }
 
 static const onnx_entry table[] = {
-    {"sum", REDUCES("ReduceSum")},
-    {"sum.dim_IntList", REDUCES("ReduceSum")},
-    {"mean", REDUCES("ReduceMean")},
-    {"mean.dim", REDUCES("ReduceMean")},
-    {"prod", REDUCES("ReduceProd")},
-    {"prod.dim_int", REDUCES("ReduceProd")},
+    {"sum", {sum, integer_sum, "ReduceSum"}},
+    {"sum.dim_IntList", {sum, integer_sum, "ReduceSum"}},
+    {"mean", EMITTED_WITH(sum, "ReduceMean")},
+    {"mean.dim", EMITTED_WITH(sum, "ReduceMean")},
+    {"prod", {product, integer_product, "ReduceProd"}},
+    {"prod.dim_int", {product, integer_product, "ReduceProd"}},
     {"max", EMITTED_WITH(extreme, "ReduceMax")},
     {"amax", EMITTED_WITH(extreme, "ReduceMax")},
     {"min", EMITTED_WITH(extreme, "ReduceMin")},
@@ -197,11 +207,5 @@ static const onnx_entry table[] = {
 
     {"cumsum", {scan, flattened, "CumSum"}},
     {"cumprod", {scan, flattened, "CumProd", .opset = 26}},
-    {"topk", {top, flattened}},
-    {"sort", {top, flattened}},
-    {"sort.stable", {top, flattened}},
-    {"searchsorted.Tensor", COMPOSED(search_sorted)},
-    {"bucketize.Tensor", COMPOSED(search_sorted)},
-    {"kthvalue", COMPOSED(kth_smallest)},
 };
 ONNX_RULES(table);

@@ -2,14 +2,20 @@
  *
  * All of them are linear, and work on each spatial dim independently. So the weights along each dim
  * are found by running libtorch's kernel on probes, which settles every option and rounding rule as
- * libtorch does. The model then takes a weighted sum of a few gathered elements along each dim. */
+ * libtorch does. The probes have the precision of the input, in which the kernel computes its
+ * coordinates. The model then takes a weighted sum of a few gathered elements along each dim. */
 #include "kinds.h"
 
 #include "dispatch/dispatch.h"
 
+#include <float.h>
+#include <math.h>
+
 typedef struct resampling {
     const op_call *call;
-    int count; /* of spatial dims */
+    int count;      /* of spatial dims */
+    int64_t anchor; /* a position in the result's plane that something reaches */
+    bl_value total; /* the sum of the weights there */
 } resampling;
 
 /* `sizes` with 1 for each leading dim. */
@@ -20,7 +26,8 @@ static bl_value one_plane(const resampling *r, dims sizes) {
 }
 
 static bl_value plane_of_ones(const resampling *r, bl_value like) {
-    return bl_new_ones(like, one_plane(r, sizes_of(like)), BL_FLOAT64);
+    bl_value dtype = is_floating(like) ? working_dtype(like) : BL_FLOAT32;
+    return bl_new_ones(like, one_plane(r, sizes_of(like)), dtype);
 }
 
 static bl_value response_to(const resampling *r, bl_value probe) {
@@ -41,78 +48,93 @@ static bl_value line_through(bl_value plane, int64_t dim, int64_t position) {
     return bl_flatten(plane);
 }
 
-/* [output size, input size] along `dim`, times the other dims' sums of weights at `anchor`. */
-static bl_value matrix_along(const resampling *r, int64_t dim, int64_t anchor) {
+/* [output size, input size] along `dim`: the responses, through the anchor, to each slice of the
+ * input set to `value`. For 1 these are the weights, times the other dims' sums of weights. */
+static bl_value matrix_along(const resampling *r, int64_t dim, double value) {
     bl_value x = r->call->args[0], probe = bl_zeros_like(plane_of_ones(r, x));
     bl_value matrix =
         bl_new_zeros(probe, BL_TUPLE(bl_size(result_like(r->call, 0), dim), bl_size(x, dim)));
     for (int64_t i = 0; i < bl_size(x, dim); i++) {
         bl_scope scope = bl_enter();
-        bl_fill_(bl_select(probe, dim, i), 1);
-        bl_copy_(bl_select(matrix, 1, i), line_through(response_to(r, probe), dim, anchor));
+        bl_fill_(bl_select(probe, dim, i), value);
+        bl_copy_(bl_select(matrix, 1, i), line_through(response_to(r, probe), dim, r->anchor));
         TRY(bl_leave(scope, bl_zero_(probe)));
     }
     return matrix;
 }
 
-/* (positions, weights), each [output size, taps]. There are no weights if all are 1. */
-static bl_value taps_of(bl_value matrix, bl_value like) {
-    int64_t taps = bl_as_int(bl_max_default(bl_count_nonzero(matrix, 1)));
-    bl_value positions = bl_at(bl_topk(bl_abs(matrix), taps, 1), 1);
-    bl_value weights = bl_gather(matrix, 1, positions);
-    bool plain = bl_as_int(bl_all_default(bl_eq(weights, 1)));
-    return BL_TUPLE(positions, plain ? BL_NONE : cast(weights, working_dtype(like)));
+/* What each output along one dim is made of. The first three are [output size, taps]. */
+typedef struct taps {
+    const resampling *of;
+    int64_t dim;
+    bl_value positions;
+    bl_value unused;   /* where an output has fewer taps than the others; none if none has */
+    bl_value weights;  /* none if each output is a plain sum, or one divided by its count */
+    bl_value divisors; /* [output size]: those counts, or none */
+} taps;
+
+static bool all_true(bl_value truths) {
+    return bl_as_int(bl_all_default(truths));
 }
 
+/* A tap whose weight is 0 still passes on a NaN, which is how it is found. */
 static bl_value find_taps(void *context) {
-    const resampling *r = context;
-    bl_value x = r->call->args[0], all = BL_EMPTY;
-    bl_value sums = bl_flatten(response_to(r, plane_of_ones(r, x)));
+    taps *t = context;
+    const resampling *r = t->of;
+    bl_value matrix = matrix_along(r, t->dim, 1), read = bl_isnan(matrix_along(r, t->dim, NAN));
+    bool is_first = t->dim == bl_rank(r->call->args[0]) - r->count;
+    TRY(matrix = is_first ? matrix : bl_div(matrix, r->total));
+    int64_t most = bl_as_int(bl_max_default(bl_count_nonzero(read, 1)));
+    TRY(t->positions =
+            bl_narrow(bl_argsort_stable(bl_logical_not(read), bl_bool(true), 1), 1, 0, most));
+    bl_value used = bl_gather(read, 1, t->positions), weights = bl_gather(matrix, 1, t->positions);
+    /* Dividing keeps the average of equal integers exact. */
+    bl_value divisors = bl_clamp_min(bl_round(bl_reciprocal(bl_amax(weights, 1))), 1);
+    bl_value misfit =
+        bl_abs(bl_sub(bl_mul(weights, bl_unsqueeze(divisors, 1)), cast(used, weights)));
+    bool divides =
+        all_true(bl_le(misfit, 4 * (dtype_size(weights) == 8 ? DBL_EPSILON : FLT_EPSILON)));
+    t->unused = all_true(used) ? BL_NONE : bl_logical_not(used);
+    t->weights = divides ? BL_NONE : weights;
+    t->divisors = divides && !all_true(bl_eq(divisors, 1)) ? divisors : BL_NONE;
+    return BL_TUPLE(t->positions, t->unused, t->weights, t->divisors);
+}
+
+static bl_value find_anchor(void *context) {
+    resampling *r = context;
+    bl_value sums = bl_flatten(response_to(r, plane_of_ones(r, r->call->args[0])));
     TRY(sums);
-    int64_t anchor = bl_as_int(bl_argmax(sums)), first = bl_rank(x) - r->count;
-    for (int64_t dim = first; dim < bl_rank(x); dim++) {
-        bl_value matrix = matrix_along(r, dim, anchor);
-        TRY(matrix = dim == first ? matrix : bl_div(matrix, bl_select(sums, 0, anchor)));
-        all = tuple_append(all, taps_of(matrix, x));
-    }
-    return all;
+    r->anchor = bl_as_int(bl_argmax(sums));
+    return r->total = bl_select(sums, 0, r->anchor);
+}
+
+static bl_value with_trailing(bl_value x, int64_t count) {
+    return count == 0 ? x : with_trailing(bl_unsqueeze(x, -1), count - 1);
+}
+
+static bl_value apply_taps(const taps *t, bl_value x) {
+    int64_t trailing = bl_rank(x) - 1 - t->dim;
+    if (!is_floating(x) && !(is_none(t->weights) && is_none(t->divisors)))
+        return fail("it rounds integers");
+    x = bl_index_select(x, t->dim, bl_flatten(t->positions));
+    x = bl_unflatten(x, t->dim, bl_shape(t->positions));
+    x = is_none(t->weights) ? x : bl_mul(x, with_trailing(t->weights, trailing));
+    x = is_none(t->unused) ? x : bl_masked_fill(x, with_trailing(t->unused, trailing), 0);
+    x = bl_size(t->positions, 1) == 1 ? bl_squeeze_dim(x, t->dim + 1)
+                                      : bl_sum_dim_IntList(x, t->dim + 1);
+    return is_none(t->divisors) ? x : bl_div(x, with_trailing(t->divisors, trailing));
 }
 
 static bl_value resample(op_call *c) {
     resampling r = {c, onnx_rule_of(c)->number};
-    bl_value all = run_unseen(find_taps, &r), x = c->args[0];
-    TRY(all);
-    for (int i = 0; i < r.count; i++) {
-        int64_t dim = i - r.count;
-        bl_value positions = bl_at(bl_at(all, (size_t)i), 0),
-                 weights = bl_at(bl_at(all, (size_t)i), 1);
-        x = bl_unflatten(bl_index_select(x, dim, bl_flatten(positions)), dim, bl_shape(positions));
-        if (!is_none(weights)) {
-            if (!is_floating(x))
-                return fail("it rounds integers");
-            for (int64_t d = dim; d < -1; d++)
-                weights = bl_unsqueeze(weights, -1);
-            x = bl_where(bl_eq(weights, 0), 0, bl_mul(x, weights)); /* 0 * inf would spread */
-        }
-        x = bl_size(positions, 1) == 1 ? bl_squeeze_dim(x, dim) : bl_sum_dim_IntList(x, dim);
+    bl_value x = c->args[0];
+    TRY(run_unseen(find_anchor, &r));
+    for (int64_t rank = bl_rank(x), dim = rank - r.count; dim < rank; dim++) {
+        taps t = {&r, dim};
+        TRY(run_unseen(find_taps, &t));
+        TRY(x = apply_taps(&t, x));
     }
     return x;
-}
-
-/* The one op here that is not separable. Its 4-dim form had other names for the modes until
- * opset 20.
- */
-static bl_value sample_grid(op_call *c) {
-    static const char *const modes[][3] = {{"bilinear", "nearest", "bicubic"},
-                                           {"linear", "nearest", "cubic"}};
-    static const char *const paddings[] = {"zeros", "border", "reflection"};
-    uint64_t mode = (uint64_t)arg_int(c, "interpolation_mode"),
-             padding = (uint64_t)arg_int(c, "padding_mode");
-    if (mode >= COUNT_OF(modes[0]) || padding >= COUNT_OF(paddings))
-        return DECLINE;
-    return emit_operation(c, "GridSample", BL_TUPLE(operand(c, "input"), operand(c, "grid")),
-                          BL_DICT("mode", modes[onnx_opset(c) >= 20][mode], "padding_mode",
-                                  paddings[padding], "align_corners", arg(c, "align_corners")));
 }
 
 /* clang-format off */
@@ -143,9 +165,5 @@ static const onnx_entry table[] = {
     WITH_BACKWARD("replication_pad1d", 1),
     WITH_BACKWARD("replication_pad2d", 2),
     WITH_BACKWARD("replication_pad3d", 3),
-
-    {"affine_grid_generator", AS_IN_LIBTORCH},
-    {"grid_sampler_2d", {sample_grid, .opset = 16}},
-    {"grid_sampler_3d", {sample_grid, .opset = 20}},
 };
 ONNX_RULES(table);

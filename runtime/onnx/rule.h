@@ -6,7 +6,10 @@
  *
  * Around it, the exporter casts each result to its dtype, reshapes or expands a definition's to
  * its shape, and answers calls whose results or tensor arguments are all empty. In-place, out=,
- * _copy and _foreach forms need no entry. An error's text follows the op's name: "takes a mask". */
+ * _copy and _foreach forms need no entry. An error's text follows the op's name: "takes a mask".
+ *
+ * As in libtorch's kernels, half precision is rounded once for each of the function's ops: in the
+ * model, every value within a definition is a float32, whatever its ref says. */
 #ifndef ONNX_RULE_H
 #define ONNX_RULE_H
 

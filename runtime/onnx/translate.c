@@ -47,13 +47,12 @@ static bl_value list_problems(const translation *t) {
     text list = {0};
     int enough = 0;
     bool curable = true;
-    text_add(&list, "at opset %d:", t->model->opset);
     for (const problem *p = t->problems; p; p = p->next) {
         if (p->cause)
-            text_add(&list, " %s %s", p->op->name, p->cause);
+            text_add(&list, "%s %s", p->op->name, p->cause);
         else
-            text_add(&list, " %s needs opset %d", p->op->name, p->opset);
-        text_add(&list, p->next ? ";" : ".");
+            text_add(&list, "%s needs opset %d", p->op->name, p->opset);
+        text_add(&list, p->next ? "; " : ".");
         curable &= !p->cause;
         enough = !p->cause && p->opset > enough ? p->opset : enough;
     }
@@ -61,7 +60,8 @@ static bl_value list_problems(const translation *t) {
         text_add(&list, " Opset %d would do%s.", enough, curable ? "" : " for those that have one");
     bl_value message = text_finish(&list);
     TRY(message);
-    return fail("%s", bl_as_string(message));
+    return enough ? fail("at opset %d: %s", t->model->opset, bl_as_string(message))
+                  : fail("%s", bl_as_string(message));
 }
 
 /* What rules work with ----------------------------------------------------------------------- */
@@ -129,15 +129,33 @@ static bl_value to_wire(translation *t, bl_value operand, bl_value dtype_of_numb
     return value ? wire_of_value(t, value) : onnx_add_constant(t->model, operand, dtype_of_number);
 }
 
+static bl_value held_dtype(bl_value dtype, void *context) {
+    const translation *t = context;
+    return t->widens && is_floating(dtype) && dtype_size(dtype) == 2 ? BL_FLOAT32 : dtype;
+}
+
+static bl_value converted(translation *t, bl_value wire, bl_value dtype) {
+    if (!wire_of(wire) || bl_same(wire_of(wire)->dtype, dtype))
+        return wire;
+    if (bl_same(dtype, BL_UINT8) && is_floating(wire_of(wire)->dtype)) /* so that it wraps around */
+        wire = converted(t, wire, BL_INT64);
+    return bl_at(onnx_add_operation(t->model, "Cast", BL_TUPLE(wire),
+                                    BL_DICT("to", onnx_dtype_code(dtype)), BL_TUPLE(dtype)),
+                 0);
+}
+
 static bl_value add_operation(translation *t, const char *type, bl_value operands,
                               bl_value attributes, bl_value dtypes) {
     TRY(operands);
+    TRY(dtypes = tree_map(dtypes, held_dtype, t));
     size_t count = item_count(operands);
     bl_value *wires = scratch(count + 1, sizeof *wires);
     if (!wires)
         return OUT_OF_MEMORY;
-    for (size_t i = 0; i < count; i++)
-        wires[i] = to_wire(t, items_of(operands)[i], bl_at(dtypes, 0));
+    for (size_t i = 0; i < count; i++) {
+        bl_value wire = to_wire(t, items_of(operands)[i], bl_at(dtypes, 0));
+        wires[i] = wire_of(wire) ? converted(t, wire, held_dtype(wire_of(wire)->dtype, t)) : wire;
+    }
     return onnx_add_operation(t->model, type, bl_tuple(count, wires), attributes, dtypes);
 }
 
@@ -147,11 +165,8 @@ static bl_value add_single(translation *t, const char *type, bl_value operands, 
 }
 
 static bl_value cast_wire(translation *t, bl_value operand, bl_value dtype) {
-    TRY(dtype = is_tensor(dtype) ? bl_dtype_of(dtype) : dtype);
-    bl_value wire = to_wire(t, as_number(operand), dtype);
-    if (!wire_of(wire) || bl_same(wire_of(wire)->dtype, dtype))
-        return wire;
-    return add_single(t, "Cast", BL_TUPLE(wire), BL_DICT("to", onnx_dtype_code(dtype)), dtype);
+    TRY(dtype = held_dtype(is_tensor(dtype) ? bl_dtype_of(dtype) : dtype, t));
+    return converted(t, to_wire(t, as_number(operand), dtype), dtype);
 }
 
 bl_value onnx_cast(const op_call *c, bl_value operand, bl_value dtype) {
@@ -237,6 +252,9 @@ static bl_value by_definition(onnx_call *call) {
         t->g->obstacle = BL_NONE;
         return fail("has no translation for these arguments (%s)", bl_message(refs));
     }
+    /* A form of another op rounds as that op does. */
+    bool widened = t->widens;
+    t->widens |= registry_find(RULES_ONNX, call->node->op) != NULL;
     t->depth++;
     for (size_t i = first, end = t->g->node_count; i < end && !bl_failed(refs); i++) {
         bl_value outcome = translate_node(t, t->g->nodes[i]);
@@ -244,6 +262,7 @@ static bl_value by_definition(onnx_call *call) {
             refs = fail("needs %s, which %s", t->g->nodes[i]->op->name, bl_message(outcome));
     }
     t->depth--;
+    t->widens = widened;
     return refs;
 }
 

@@ -15,6 +15,7 @@ typedef struct translation {
     struct problem *problems;
     const graph_node *current; /* the function's own node that is being translated */
     int depth;                 /* of definitions within it */
+    bool widens;               /* within one, half-precision values are held in float32 */
 } translation;
 
 bl_value translate_input(translation *t, const char *name, bl_value ref);
