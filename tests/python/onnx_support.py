@@ -1,8 +1,14 @@
 """Runs exported models in ONNX Runtime."""
 
+import math
+
+import numpy
 import onnx
 import onnxruntime
 import torch
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 from safetensors import safe_open
 
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -17,16 +23,48 @@ def checked(path):
 
 def run(path, inputs):
     """The outputs by name. `inputs` may hold more than the model takes."""
+    return runner(path)(inputs)
+
+
+def runner(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    feed = {given.name: to_runtime(inputs[given.name]) for given in session.get_inputs()}
-    outputs = session.run_with_ort_values(None, feed)
-    return {
-        output.name: to_torch(value)
-        for output, value in zip(session.get_outputs(), outputs, strict=True)
-    }
+    takes = [given.name for given in session.get_inputs()]
+    gives = [output.name for output in session.get_outputs()]
+
+    def run_on(inputs):
+        outputs = session.run_with_ort_values(gives, {n: to_runtime(inputs[n]) for n in takes})
+        return dict(zip(gives, map(to_torch, outputs), strict=True))
+
+    return run_on
+
+
+class Erf(OpRun):
+    """The evaluator's own is in single precision."""
+
+    def _run(self, x):
+        return (numpy.vectorize(math.erf, otypes=[x.dtype])(x),)
+
+
+def reference_runner(path):
+    """onnx's own evaluator, for the operators and dtypes that ONNX Runtime has no kernel for."""
+    evaluator = ReferenceEvaluator(str(path), new_ops=[Erf])
+
+    def run_on(inputs):
+        with numpy.errstate(all="ignore"):
+            outputs = evaluator.run(None, {n: inputs[n].numpy() for n in evaluator.input_names})
+        return dict(zip(evaluator.output_names, map(torch.tensor, outputs), strict=True))
+
+    return run_on
+
+
+def any_runner(path):
+    try:
+        return runner(path)
+    except NoKernel:
+        return reference_runner(path)
 
 
 def to_runtime(tensor):
@@ -63,3 +101,26 @@ def compare_with_saved(path):
         if name.startswith("updated."):  # so the function has left it alone
             before = saved[name.removeprefix("updated.")]
             torch.testing.assert_close(saved[name], before, rtol=0, atol=0, equal_nan=True)
+
+
+# In units of the dtype's epsilon. Half-precision results are rounded once.
+ROUNDING = {torch.float16: 2, torch.bfloat16: 2, torch.float32: 200, torch.float64: 200}
+
+
+def mismatches(got, expected, precise, scale=0.0):
+    """Where `got` is neither libtorch's result nor the one that it gives in double precision.
+
+    A float may be as far off as libtorch's is, and by some roundings of itself or of `scale`.
+    """
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    if not got.is_floating_point():
+        return got != expected
+    info, rounded = torch.finfo(got.dtype), precise.to(got.dtype).double()
+    rounding = ROUNDING[got.dtype] * info.eps
+    got, expected, precise = got.double(), expected.double(), precise.double()
+    slack = 2 * (expected - precise).abs().nan_to_num(0, 0) + rounding * scale + 4 * info.tiny
+    right = torch.zeros_like(got, dtype=torch.bool)
+    for wanted in expected, rounded:
+        right |= (got == wanted) | (got.isnan() & wanted.isnan())
+        right |= wanted.isfinite() & ((got - wanted).abs() <= rounding * wanted.abs() + slack)
+    return ~right
