@@ -4,8 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-/* Runtimes add one term after another, so that a longer sum drifts in float32. libtorch's does not.
- */
+/* Unlike libtorch, runtimes add one term after another, so a longer sum drifts in float32. */
 enum { LONGEST_FLOAT32_SUM = 4096 };
 
 static bl_value input(const op_call *c) {

@@ -117,7 +117,7 @@ BINARY = {
     "smooth l1": partial(F.smooth_l1_loss, reduction="none"),
     "soft margin": partial(F.soft_margin_loss, reduction="none"),
 }
-WITH_NUMBER = "add sub mul div floor_divide fmod remainder pow eq lt ge clamp_min".split()
+WITH_NUMBER = named(torch, "add sub mul div floor_divide fmod remainder pow eq lt ge clamp_min")
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
@@ -144,7 +144,7 @@ def test_functions_of_two_elements(faults, dtype):
 def test_functions_of_an_element_and_a_number(faults, dtype):
     numbers = [0.1, 0.5, -0.5, 3, -7, 1e5] if dtype.is_floating_point else [39, -7, 300, 2**53 + 1]
     functions = {
-        (name, number): lambda x, name=name, number=number: getattr(torch, name)(x, number)
+        (name, number): lambda x, name=name, number=number: WITH_NUMBER[name](x, number)
         for name, number in itertools.product(WITH_NUMBER, numbers)
     }
     assert faults(functions, special(dtype)) == {}
