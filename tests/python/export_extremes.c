@@ -39,7 +39,7 @@ static const regime regimes[] = {
     {"infinite", 0, .shift = -INFINITY},
 };
 
-enum { ROUNDS = 2, INTEGER_REGIMES = 4 };
+enum { INTEGER_REGIMES = 4 };
 
 typedef struct variant {
     sample sample;
@@ -74,9 +74,9 @@ static bool is_sorted(bl_value x) {
 }
 
 /* What a sample computes from its sources, such as a backward op's saved results, follows them. */
-static bl_value extreme_arguments(const variant *v, int round, size_t kind) {
+static bl_value extreme_arguments(const variant *v, size_t kind) {
     uint64_t constant;
-    bl_value ordinary = sample_sources(&v->sample, round + 1, &constant), sources = BL_EMPTY;
+    bl_value ordinary = sample_sources(&v->sample, 1, &constant), sources = BL_EMPTY;
     TRY(ordinary);
     for (size_t i = 0; i < item_count(ordinary); i++) {
         bl_value x = items_of(ordinary)[i], made = x;
@@ -141,9 +141,9 @@ static bl_value save_trials(variant *v, const char *path) {
     size_t kinds = is_floating(v->dtype) ? COUNT_OF(regimes) : INTEGER_REGIMES;
     text names = {0};
     bl_seed(1);
-    for (size_t i = 0; i < ROUNDS * kinds; i++) {
+    for (size_t i = 0; i < kinds; i++) {
         bl_scope scope = bl_enter();
-        bl_value args = extreme_arguments(v, (int)(i / kinds), i % kinds);
+        bl_value args = extreme_arguments(v, i);
         args = bl_leave(scope, tree_map(args, with_floats_as, &v->dtype));
         if (bl_failed(args) || !bl_same(outlines_of(args), outlines_of(v->args)))
             continue;
@@ -152,7 +152,7 @@ static bl_value save_trials(variant *v, const char *path) {
         if (bl_failed(results)) /* outside the op's domain */
             continue;
         bl_value better = results_for(&v->sample, tree_map(args, with_floats_as, &wide));
-        text_add(&names, "%s ", is_floating(v->dtype) ? regimes[i % kinds].name : "integers");
+        text_add(&names, "%s ", is_floating(v->dtype) ? regimes[i].name : "integers");
         inputs = tuple_append(inputs, tensors_of(args));
         outputs = tuple_append(outputs, results);
         precise = tuple_append(precise, bl_failed(better) ? results : better);

@@ -21,24 +21,22 @@ def checked(path):
     return model
 
 
-def run(path, inputs):
-    """The outputs by name. `inputs` may hold more than the model takes."""
-    return runner(path)(inputs)
-
-
-def runner(path):
+def session_for(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    takes = [given.name for given in session.get_inputs()]
-    gives = [output.name for output in session.get_outputs()]
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
-    def run_on(inputs):
-        outputs = session.run_with_ort_values(gives, {n: to_runtime(inputs[n]) for n in takes})
-        return dict(zip(gives, map(to_torch, outputs), strict=True))
 
-    return run_on
+def run(path, inputs):
+    """The outputs by name. `inputs` may hold more than the model takes."""
+    session = session_for(path)
+    feed = {given.name: to_runtime(inputs[given.name]) for given in session.get_inputs()}
+    outputs = session.run_with_ort_values(None, feed)
+    return {
+        output.name: to_torch(value)
+        for output, value in zip(session.get_outputs(), outputs, strict=True)
+    }
 
 
 class Erf(OpRun):
@@ -48,23 +46,29 @@ class Erf(OpRun):
         return (numpy.vectorize(math.erf, otypes=[x.dtype])(x),)
 
 
-def reference_runner(path):
-    """onnx's own evaluator, for the operators and dtypes that ONNX Runtime has no kernel for."""
-    evaluator = ReferenceEvaluator(str(path), new_ops=[Erf])
+def run_each(path, stacks, count):
+    """The stacked outputs by name, for `count` inputs stacked along a first dim.
 
-    def run_on(inputs):
-        with numpy.errstate(all="ignore"):
-            outputs = evaluator.run(None, {n: inputs[n].numpy() for n in evaluator.input_names})
-        return dict(zip(evaluator.output_names, map(torch.tensor, outputs), strict=True))
-
-    return run_on
-
-
-def any_runner(path):
+    Where ONNX Runtime has no kernel for a dtype, onnx's own evaluator runs the model.
+    """
     try:
-        return runner(path)
+        session = session_for(path)
+        names = [output.name for output in session.get_outputs()]
     except NoKernel:
-        return reference_runner(path)
+        session = ReferenceEvaluator(str(path), new_ops=[Erf])
+        names = session.output_names
+    arrays = {name: stack.contiguous().numpy() for name, stack in stacks.items()}
+    with numpy.errstate(all="ignore"):
+        rows = [session.run(names, {n: x[i, ...] for n, x in arrays.items()}) for i in range(count)]
+    return {n: torch.from_numpy(numpy.stack([row[k] for row in rows])) for k, n in enumerate(names)}
+
+
+def run_anywhere(path, inputs):
+    try:
+        return run(path, inputs)
+    except NoKernel:
+        stacks = run_each(path, {name: x[None] for name, x in inputs.items()}, 1)
+        return {name: stack[0] for name, stack in stacks.items()}
 
 
 def to_runtime(tensor):

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 from folders import ROOT
-from onnx_support import any_runner, mismatches
+from onnx_support import mismatches, run_each
 from safetensors import safe_open
 
 # The regimes of export_extremes.c in which libtorch's own result is an accident of its CPU kernel.
@@ -38,10 +38,9 @@ def fault_of(op, model):
         return None
     excused = {name for ops, names in ACCIDENTS.items() if re.match(ops, op) for name in names}
     inputs = {name: stack for name, stack in saved.items() if name.startswith("input")}
-    run = any_runner(model)
-    outputs = [run({name: stack[i] for name, stack in inputs.items()}) for i in range(len(regimes))]
-    for name in ["output.0"] if op in UNORDERED_TIES else outputs[0]:
-        got, expected = torch.stack([each[name] for each in outputs]), saved[name]
+    outputs = run_each(model, inputs, len(regimes))
+    for name in ["output.0"] if op in UNORDERED_TIES else outputs:
+        got, expected = outputs[name], saved[name]
         precise = saved[name.replace("output", "precise")]
         wrong = mismatches(got, expected, precise, largest_finite(precise))
         wrong &= got.isfinite() | expected.isfinite()  # inf or NaN is up to the order of a sum

@@ -7,7 +7,7 @@ from functools import partial
 import batchlift as bl
 import pytest
 import torch
-from onnx_support import any_runner, mismatches
+from onnx_support import mismatches, run_anywhere
 from torch import inf, nan
 from torch.nn import functional as F
 from torch.utils import _pytree as pytree
@@ -23,7 +23,7 @@ def exported(tmp_path):
     def run(func, *args):
         path = tmp_path / "model.onnx"
         bl.export_onnx(path, func, tuple(map(torch.ones_like, args)))
-        return [*any_runner(path)({f"input{i}": x for i, x in enumerate(args)}).values()]
+        return [*run_anywhere(path, {f"input{i}": x for i, x in enumerate(args)}).values()]
 
     return run
 
