@@ -47,12 +47,13 @@ static bl_value list_problems(const translation *t) {
     text list = {0};
     int enough = 0;
     bool curable = true;
+    text_add(&list, "at opset %d:", t->model->opset);
     for (const problem *p = t->problems; p; p = p->next) {
         if (p->cause)
-            text_add(&list, "%s %s", p->op->name, p->cause);
+            text_add(&list, " %s %s", p->op->name, p->cause);
         else
-            text_add(&list, "%s needs opset %d", p->op->name, p->opset);
-        text_add(&list, p->next ? "; " : ".");
+            text_add(&list, " %s needs opset %d", p->op->name, p->opset);
+        text_add(&list, p->next ? ";" : ".");
         curable &= !p->cause;
         enough = !p->cause && p->opset > enough ? p->opset : enough;
     }
@@ -60,8 +61,7 @@ static bl_value list_problems(const translation *t) {
         text_add(&list, " Opset %d would do%s.", enough, curable ? "" : " for those that have one");
     bl_value message = text_finish(&list);
     TRY(message);
-    return enough ? fail("at opset %d: %s", t->model->opset, bl_as_string(message))
-                  : fail("%s", bl_as_string(message));
+    return fail("%s", bl_as_string(message));
 }
 
 /* What rules work with ----------------------------------------------------------------------- */
@@ -244,7 +244,7 @@ static bl_value run_definition(graph *g, void *context) {
 static bl_value by_definition(onnx_call *call) {
     translation *t = call->t;
     if (t->depth >= MAX_DEFINITION_DEPTH)
-        return fail("is defined by itself");
+        return fail("has no translation");
     size_t first = t->g->node_count;
     bl_value refs = graph_extend(t->g, run_definition, call);
     if (bl_failed(refs)) {
@@ -258,7 +258,9 @@ static bl_value by_definition(onnx_call *call) {
     t->depth++;
     for (size_t i = first, end = t->g->node_count; i < end && !bl_failed(refs); i++) {
         bl_value outcome = translate_node(t, t->g->nodes[i]);
-        if (bl_failed(outcome))
+        if (bl_failed(outcome) && t->g->nodes[i]->op == call->node->op)
+            refs = outcome;
+        else if (bl_failed(outcome))
             refs = fail("needs %s, which %s", t->g->nodes[i]->op->name, bl_message(outcome));
     }
     t->depth--;

@@ -185,9 +185,11 @@ static size_t find_trials(const op_record *op, bool gradient, trial *trials, int
             trials[count++] = t;
             continue;
         }
+        const char *cause = bl_message(outcome), *list = strstr(cause, "at opset ");
         const char *where =
             count ? bl_as_string(format_string("%s, %s", what, t.sample.where)) : what;
-        verdict_add(reason, count ? OUTCOME_PASSED : OUTCOME_ERROR, where, bl_message(outcome));
+        verdict_add(reason, count ? OUTCOME_PASSED : OUTCOME_ERROR, where,
+                    list ? strchr(list, ':') + 2 : cause);
         if (count == 0)
             return 0;
     }
