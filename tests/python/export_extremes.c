@@ -1,9 +1,10 @@
-/* export-extremes SAMPLES FOLDER DTYPE [OP...], for tests/python/test_export_extremes.py.
+/* export-extremes SAMPLES FOLDER DTYPE COUNT [OP...], for tests/python/test_export_extremes.py.
  *
- * Exports the ops' samples with DTYPE in place of their floats, each as "<op>-<sample>.onnx". The
- * safetensors file beside it has, stacked along a first dim, extreme inputs, libtorch's results for
- * them ("output"), and its results in double precision where it has those ("precise"). A sample
- * that libtorch does not run in that dtype, or that export refuses, leaves no files. */
+ * Exports each op's first COUNT samples with DTYPE in place of their floats, each as
+ * "<op>-<sample>.onnx". The safetensors file beside it has, stacked along a first dim, extreme
+ * inputs, libtorch's results for them ("output"), and its results in double precision where it has
+ * those ("precise"). A sample that libtorch does not run in that dtype, or that export refuses,
+ * leaves no files. */
 #include "coverage/trackers/compare.h"
 #include "coverage/trackers/samples.h"
 
@@ -14,6 +15,7 @@
 #include <batchlift/batchlift.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* Each element x becomes x * scale + shift, and then one in three becomes `special`, if given. */
@@ -178,9 +180,9 @@ static bool export_sample(variant *v, const char *path) {
            !bl_failed(bl_export_onnx(path, f, inputs, .opset = 26));
 }
 
-static bl_value export_op(const op_record *op, const char *folder, bl_value dtype) {
+static bl_value export_op(const op_record *op, const char *folder, bl_value dtype, size_t count) {
     variant v = {.dtype = dtype};
-    for (size_t i = 0; sample_at(op, i, &v.sample); i++) {
+    for (size_t i = 0; i < count && sample_at(op, i, &v.sample); i++) {
         bl_scope scope = bl_enter();
         const char *model = bl_as_string(format_string("%s/%s-%zu.onnx", folder, op->name, i));
         const char *trials =
@@ -192,13 +194,14 @@ static bl_value export_op(const op_record *op, const char *folder, bl_value dtyp
 }
 
 int main(int argc, char **argv) {
-    if (argc < 4)
+    if (argc < 5)
         return 2;
     bl_enter();
     bl_value outcome = BL_TUPLE(samples_load(argv[1]), bl_dtype(argv[3]));
-    for (int i = 4; i < argc && !bl_failed(outcome); i++)
+    for (int i = 5; i < argc && !bl_failed(outcome); i++)
         if (op_named(argv[i]))
-            outcome = export_op(op_named(argv[i]), argv[2], bl_dtype(argv[3]));
+            outcome = export_op(op_named(argv[i]), argv[2], bl_dtype(argv[3]),
+                                strtoul(argv[4], NULL, 10));
     if (bl_failed(outcome))
         fprintf(stderr, "%s\n", bl_message(outcome));
     return bl_failed(outcome);

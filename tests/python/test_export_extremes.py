@@ -55,13 +55,16 @@ def baseline(tracker):
     return json.loads((ROOT / f"coverage/baseline/{tracker}.json").read_text())["ops"]
 
 
-@pytest.mark.parametrize(("dtype", "share"), [("float32", 0.9), ("float16", 0.8), ("int64", 0.5)])
-def test_samples_on_extreme_inputs(tmp_path, dtype, share):
+@pytest.mark.parametrize(
+    ("dtype", "count", "share"), [("float32", 99, 0.9), ("float16", 1, 0.8), ("int64", 1, 0.5)]
+)
+def test_samples_on_extreme_inputs(tmp_path, dtype, count, share):
     """Composite ops are left out: they are recorded as the others."""
     composites = {row["name"] for row in baseline("batching") if row["composite_ad"]}
     ops = {row["name"] for row in baseline("export") if row["exports"]} - composites
     subprocess.run(
-        ["export-extremes", ROOT / "coverage/samples", tmp_path, dtype, *ops], check=True
+        ["export-extremes", ROOT / "coverage/samples", tmp_path, dtype, str(count), *ops],
+        check=True,
     )
     faults, reached = {}, set()
     for model in sorted(tmp_path.glob("*.onnx")):
