@@ -19,6 +19,11 @@ bool device_is_cpu(void) {
     return strcmp(chosen, "cpu") == 0;
 }
 
+bool device_has_kernel(const op_record *op) {
+    unsigned own = strncmp(device_name(), "cuda", 4) == 0 ? SHIM_CUDA_KERNEL : SHIM_CPU_KERNEL;
+    return op->traits & (SHIM_COMPOSITE | SHIM_EXPLICIT_COMPOSITE | own);
+}
+
 bl_value placed(bl_value value) {
     if (device_is_cpu() || !meta_of(value).dense)
         return value;

@@ -63,11 +63,6 @@ static const char *refusal_of(const op_record *op) {
     return NULL;
 }
 
-static bool has_kernel(const op_record *op) {
-    unsigned own = strncmp(device_name(), "cuda", 4) == 0 ? SHIM_CUDA_KERNEL : SHIM_CPU_KERNEL;
-    return op->traits & (SHIM_COMPOSITE | SHIM_EXPLICIT_COMPOSITE | own);
-}
-
 static void check_row(size_t index, void *result, void *context) {
     const checking *run = context;
     const op_record *op = op_of_row(run, index);
@@ -108,7 +103,7 @@ static void note_if_failing(const checking *run, const char *what, const verdict
 
 static void fill_batching(const checking *run, const op_record *op, verdict *v, json_t *row) {
     const char *refusal = refusal_of(op);
-    if (v->outcome <= OUTCOME_UNAVAILABLE && !has_kernel(op))
+    if (v->outcome <= OUTCOME_UNAVAILABLE && !device_has_kernel(op))
         *v = device_is_cpu()
                  ? (verdict){OUTCOME_UNAVAILABLE,
                              "this libtorch has no kernel for dense CPU tensors"}

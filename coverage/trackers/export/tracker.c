@@ -1,6 +1,7 @@
 /* The export matrix: the lowest ONNX opset for each op and for its vjp. A second view lists the
  * operators of the Camel language's matrix, whose layout this is, with an op for each. */
 #include "coverage/trackers/tracker.h"
+#include "coverage/command/device.h"
 #include "coverage/command/files.h"
 #include "coverage/trackers/batching/categories.h"
 #include "coverage/trackers/export/check.h"
@@ -11,7 +12,7 @@ extern const tracker batching_tracker;
 static bool has_row(const op_record *op) {
     sample first;
     bool derived = op->form != FORM_OWN && op->base && is_declared(op->base);
-    return !derived && sample_at(op, 0, &first);
+    return !derived && device_has_kernel(op) && sample_at(op, 0, &first);
 }
 
 static bl_value list_ops(json_t *rows) {
