@@ -163,12 +163,8 @@ static bl_value hardswish_backward(op_call *c) {
     return bl_where(bl_le(x, -3), 0, times_gradient(c, slope));
 }
 
-static double shrunk_width(const op_call *c) {
-    return rounded_like(arg_float(c, "lambd"), input(c));
-}
-
 static bl_value is_shrunk(const op_call *c) {
-    return bl_le(bl_abs(input(c)), shrunk_width(c));
+    return bl_le(bl_abs(input(c)), rounded_like(arg_float(c, "lambd"), input(c)));
 }
 
 static bl_value hardshrink(op_call *c) {
@@ -176,7 +172,7 @@ static bl_value hardshrink(op_call *c) {
 }
 
 static bl_value softshrink(op_call *c) {
-    return bl_sub(input(c), bl_clamp(input(c), -shrunk_width(c), shrunk_width(c)));
+    return bl_sub(input(c), bl_clamp(input(c), -arg_float(c, "lambd"), arg(c, "lambd")));
 }
 
 static bl_value shrink_backward(op_call *c) {
