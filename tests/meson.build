@@ -105,7 +105,7 @@ endif
 
 # Driven by pytest.
 executable('copy-safetensors', 'python/copy_safetensors.c', dependencies: batchlift_internal_dep)
-executable('export-workloads', 'python/export_workloads.c', dependencies: [batchlift_internal_dep, workloads_dep])
 executable('export-extremes', 'python/export_extremes.c', dependencies: coverage_dep)
+executable('export-workloads', 'python/export_workloads.c', dependencies: [batchlift_internal_dep, workloads_dep])
 
 subdir('cuda')
