@@ -48,10 +48,15 @@ typedef enum derivative_mode {
     MODE_REVERSE_FORWARD,
     MODE_REVERSE_REVERSE,
     MODES,
-    FIRST_ORDER_MODES = MODE_FORWARD_FORWARD
+    FIRST_ORDER_MODES = MODE_FORWARD_FORWARD,
+    SPECIAL_POINTS = MODES /* where the verdict on them all at special points goes */
 } derivative_mode;
 
-/* Compares the first `count` modes, under vmap, with finite differences; a verdict for each. */
+/* The modes' names, and then that of SPECIAL_POINTS. */
+extern const char *const mode_keys[MODES + 1];
+
+/* Compares the first `count` modes, under vmap, with finite differences; a verdict for each.
+ * All the modes together are also checked at special points, which takes one more verdict. */
 void check_op_derivatives(const op_record *op, int count, verdict *verdicts);
 
 #endif

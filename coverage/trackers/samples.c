@@ -79,6 +79,8 @@ static const struct {
     {"opaque", "a list of argument names", is_name_list},
     {"together", "a list of argument names, or a list of such lists", is_name_groups},
     {"constant", "a list of argument names", is_name_list},
+    {"moderate", "a list of op names", is_name_list},
+    {"bounded", "a list of op names", is_name_list},
     {"compare", "\"values\" or \"shapes\"", is_comparison},
     {"workspace",
      "the position of a result after the first, or a list of those or of argument names",

@@ -11,11 +11,6 @@ static bool beyond_cudnn_layers(const op_call *c) {
 
 /* RMS norm ------------------------------------------------------------------------------------- */
 
-/* In at least single precision, like the kernel's arithmetic. */
-static bl_value widened(const op_call *c, const char *name) {
-    return dtype_size(arg(c, name)) < 4 ? cast(arg(c, name), BL_FLOAT32) : arg(c, name);
-}
-
 static bl_value row_mean(const op_call *c, bl_value x) {
     dims last = {0};
     for (size_t i = item_count(arg(c, "normalized_shape")); i > 0; i--)
@@ -29,7 +24,7 @@ static bl_value rms_norm(op_call *c) {
 }
 
 static bl_value rms_norm_backward(op_call *c) {
-    bl_value x = widened(c, "input"), grad = widened(c, "grad_out"), rstd = arg(c, "rstd");
+    bl_value x = widened(arg(c, "input")), grad = widened(arg(c, "grad_out")), rstd = arg(c, "rstd");
     bl_value square = row_mean(c, bl_square(x));
     rstd = bl_reshape_as(rstd, square);
     if (is_tracked(c, "input") && !is_tracked(c, "rstd")) /* it was saved as a constant */

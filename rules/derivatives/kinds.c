@@ -28,6 +28,18 @@ bool beyond_plain_reverse(const op_call *c) {
     return in_forward_mode(c) || when_nested(c);
 }
 
+bool is_real(const op_call *c) {
+    return !is_complex(c->args[0]) && !(c->op->param_count > 1 && is_complex(c->args[1]));
+}
+
+bl_value widened(bl_value x) {
+    return dtype_size(x) < 4 ? cast(x, BL_FLOAT32) : x;
+}
+
+bl_value variation(bl_value x) {
+    return bl_sub(x, bl_detach(x));
+}
+
 bool is_tracked(const op_call *c, const char *name) {
     int index = op_required_param(c->op, name);
     return index >= 0 && whole(c)->tracked >> index & 1;
@@ -215,25 +227,48 @@ bl_value with_pullback(op_call *c, size_t count, bl_value (*work)(void *call),
 
 /* Slopes ------------------------------------------------------------------------------------- */
 
-static bl_value result_and_slope(void *call) {
-    return BL_TUPLE(BL_TUPLE(forward(call)), whole(call)->rule->formula(call));
+/* An elementwise op has one or two operands, which come first. */
+static size_t operand_count(const op_call *c) {
+    return c->op->param_count > 1 && is_tensor(c->args[1]) ? 2 : 1;
+}
+
+static bl_value result_and_slopes(void *call) {
+    op_call *c = call;
+    bl_value result = forward(c);
+    TRY(result);
+    for (size_t i = 0; i < operand_count(c); i++) {
+        c->args[i] = widened(cast(on_device_of(c->args[i], result), result));
+    }
+    return BL_TUPLE(BL_TUPLE(result), as_tuple(whole(c)->rule->formula(c)));
 }
 
 static bl_value result_and_scaled_tangent(void *call) {
-    bl_value pair = result_and_slope(call);
-    return BL_TUPLE(bl_at(pair, 0), BL_TUPLE(bl_mul(bl_at(whole(call)->plain, 0), bl_at(pair, 1))));
+    bl_value pair = result_and_slopes(call), sum = BL_NONE;
+    TRY(pair);
+    for (size_t i = 0; i < operand_count(call); i++) {
+        if (whole(call)->tracked >> i & 1) {
+            bl_value part = bl_mul(bl_at(whole(call)->plain, i), bl_at(bl_at(pair, 1), i));
+            sum = is_none(sum) ? part : bl_add(sum, part);
+        }
+    }
+    return BL_TUPLE(bl_at(pair, 0), BL_TUPLE(sum));
 }
 
-static bl_value scale_cotangent(bl_value slope, bl_value args) {
-    bl_value cotangent = bl_at(bl_at(args, 0), 0);
-    return BL_TUPLE(is_none(cotangent) ? BL_NONE : bl_mul(cotangent, slope));
+/* Autograd sums each gradient to its operand's shape, and gives it the operand's dtype. */
+static bl_value scale_cotangent(bl_value slopes, bl_value args) {
+    bl_value cotangent = bl_at(bl_at(args, 0), 0), gradients[2];
+    for (size_t i = 0; i < item_count(slopes); i++) {
+        bool needed = !is_none(cotangent) && bl_as_int(bl_at(bl_at(args, 1), i));
+        gradients[i] = needed ? bl_mul(cotangent, bl_at(slopes, i)) : BL_NONE;
+    }
+    return bl_tuple(item_count(slopes), gradients);
 }
 
 bl_value derive_by_slope(op_call *c) {
     if (in_forward_mode(c)) {
         return with_tangents(c, result_and_scaled_tangent);
     }
-    return with_pullback(c, 1, result_and_slope, scale_cotangent);
+    return with_pullback(c, operand_count(c), result_and_slopes, scale_cotangent);
 }
 
 /* No derivative ------------------------------------------------------------------------------ */

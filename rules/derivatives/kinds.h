@@ -7,10 +7,17 @@
 
 #include <batchlift/ops.h>
 
+#define PI 3.14159265358979323846
+
 bool always(const op_call *c);
 bool in_forward_mode(const op_call *c);
 bool when_nested(const op_call *c);          /* another derivative encloses this one */
 bool beyond_plain_reverse(const op_call *c); /* either of those */
+bool is_real(const op_call *c); /* neither of the first two arguments is complex */
+
+/* A floating tensor in at least single precision, like the kernels' arithmetic. */
+bl_value widened(bl_value x);
+bl_value variation(bl_value x); /* zero, with the derivative of x */
 
 bool is_tracked(const op_call *c, const char *name);
 bl_value constant(const op_call *c, const char *name); /* the argument, without its derivative */
@@ -58,8 +65,11 @@ bl_value through_base(op_call *c);
 /* Forward mode of an op with one result: `formula` runs one level down and gives its tangent. */
 #define TANGENT(when, formula) {when, derive_by_tangent, formula, NULL}
 
-/* Both modes of an elementwise op of one tensor: `formula` runs one level down and gives the slope. */
-#define SLOPE(formula) {always, derive_by_slope, formula, NULL}
+/* Both modes of a real elementwise op of one or two tensors: `formula` runs one level down, on
+ * widened operands, and gives the slope or a tuple of both. Higher orders differentiate the formula,
+ * so a branch of it must stay finite where it is not taken. */
+#define SLOPE_IF(when, formula) {when, derive_by_slope, formula, NULL}
+#define SLOPE(formula) SLOPE_IF(is_real, formula)
 
 /* Forward mode as the transpose of reverse mode, whose formula must be differentiable in the
  * cotangent. It costs the op, its backward and that one's backward. */

@@ -21,26 +21,45 @@ static bl_value det_of(bl_value matrices) {
     return bl_mul(bl_prod(pivots_of(factors), -1), swap_sign(factors));
 }
 
-/* The factors of a singular matrix have no derivative. But a determinant is affine in an update of
- * rank one, so it is the mean of two in which the smallest singular value is moved up and down.
- * That leaves NaN where the rank falls short by two or more. */
-static bl_value det_by_factors(op_call *c) {
-    bl_value matrices = arg(c, "A");
+/* Up to 3 x 3, by Leibniz's formula. */
+static bl_value small_det(bl_value matrices) {
     if (bl_size(matrices, -1) < 2) {
         return bl_prod(bl_flatten(matrices, -2), -1);
     }
+    bl_value rows = bl_unbind(matrices, -2), first = bl_at(rows, 0), second = bl_at(rows, 1);
+    if (item_count(rows) == 3) {
+        return bl_sum(bl_mul(first, bl_linalg_cross(second, bl_at(rows, 2))), BL_TUPLE(-1));
+    }
+    bl_value terms = bl_unbind(bl_mul(first, bl_flip(second, BL_TUPLE(-1))), -1);
+    return bl_sub(bl_at(terms, 0), bl_at(terms, 1));
+}
+
+/* What adds `size` to the singular value at `place`, if that is much smaller; else zeros. */
+static bl_value lift_of(bl_value svd, int64_t place, bl_value size) {
+    bl_value regular = bl_gt(bl_select(bl_at(svd, 1), -1, place), bl_mul(size, 1e-3));
+    bl_value left = bl_mul(bl_select(bl_at(svd, 0), -1, place),
+                           bl_unsqueeze(bl_masked_fill(size, regular, 0), -1));
+    return bl_mul(bl_unsqueeze(left, -1), bl_unsqueeze(bl_select(bl_at(svd, 2), -2, place), -2));
+}
+
+/* The factors of a singular matrix have no derivative. But a determinant is affine in an update of
+ * rank one, so it is the mean of four in which the two smallest singular values are moved up and
+ * down. That leaves NaN where the rank falls short by three or more. */
+static bl_value det_by_factors(op_call *c) {
+    bl_value matrices = arg(c, "A");
+    if (bl_size(matrices, -1) <= 3) {
+        return small_det(matrices);
+    }
     bl_value svd = bl_linalg_svd(bl_nan_to_num(constant(c, "A"), 0, 0, 0));
-    bl_value next = bl_select(bl_at(svd, 1), -1, -2);
-    bl_value regular = bl_gt(bl_select(bl_at(svd, 1), -1, -1), bl_mul(next, 1e-3));
-    bl_value size = bl_unsqueeze(bl_unsqueeze(bl_masked_fill(next, regular, 0), -1), -1);
-    bl_value update =
-        bl_mul(bl_mul(bl_slice(bl_at(svd, 0), -1, -1), size), bl_slice(bl_at(svd, 2), -2, -1));
-    return bl_lerp(det_of(bl_add(matrices, update)), det_of(bl_sub(matrices, update)), 0.5);
+    bl_value size = bl_select(bl_at(svd, 1), -1, -3);
+    bl_value last = lift_of(svd, -1, size), next = lift_of(svd, -2, size);
+    bl_value half = bl_stack(BL_TUPLE(bl_add(last, next), bl_sub(last, next)));
+    return bl_mean(det_of(bl_add(matrices, bl_cat(BL_TUPLE(half, bl_neg(half))))), BL_TUPLE(0));
 }
 
 static bl_value det_with_own_value(op_call *c) {
     bl_value det = det_by_factors(c);
-    return bl_where(bl_isfinite(det), bl_add(plain_result(c, 0), bl_sub(det, bl_detach(det))),
+    return bl_where(bl_isfinite(det), bl_add(plain_result(c, 0), variation(det)),
                     plain_result(c, 0));
 }
 

@@ -1,6 +1,7 @@
 /* Losses and distances. */
 #include "kinds.h"
 
+#include <float.h>
 #include <math.h>
 
 enum { REDUCE_NONE, REDUCE_MEAN, REDUCE_SUM };
@@ -22,6 +23,68 @@ static bl_value on_equal_shapes(op_call *c) {
     set_arg(c, "self", bl_at(pair, 0));
     set_arg(c, "target", bl_at(pair, 1));
     return forward(c);
+}
+
+static bl_value tangent_or_zeros(const op_call *c, const char *name) {
+    return is_tracked(c, name) ? tangent(c, name) : bl_zeros_like(arg(c, name));
+}
+
+/* It is linear in the gap and in `grad_output`. libtorch's formula writes into a missing tangent. */
+static bl_value mse_backward_tangent(op_call *c) {
+    bl_value grad = arg(c, "grad_output"), reduction = arg(c, "reduction");
+    bl_value by_gap = bl_mse_loss_backward(grad, tangent_or_zeros(c, "self"),
+                                           tangent_or_zeros(c, "target"), reduction);
+    if (!is_tracked(c, "grad_output")) {
+        return by_gap;
+    }
+    set_arg(c, "grad_output", tangent(c, "grad_output"));
+    return bl_add(by_gap, forward(c));
+}
+
+static bl_value reduced(bl_value losses, int64_t reduction) {
+    return reduction == REDUCE_NONE ? losses
+           : reduction == REDUCE_MEAN ? bl_mean(losses)
+                                      : bl_sum(losses);
+}
+
+/* libtorch divides by at least 1e-12, which flattens the slope at any smaller probability. Here
+ * that holds only at 0 and 1, and where the true slope would overflow or the log is clamped. */
+static bl_value cross_entropy_slopes(op_call *c) {
+    bl_value x = arg(c, "self"), target = arg(c, "target");
+    bl_value inside = bl_logical_and(bl_ge(x, FLT_MIN), bl_lt(x, 1)), p = bl_where(inside, x, 0.5);
+    bl_value slope = bl_sub(bl_div(bl_rsub(target, 1), bl_rsub(p, 1)), bl_div(target, p));
+    return BL_TUPLE(bl_where(inside, slope, bl_mul(bl_sub(x, target), 1e12)),
+                    is_tracked(c, "target") ? bl_neg(bl_logit(x)) : BL_NONE);
+}
+
+static bool has_equal_shapes(const op_call *c) {
+    return !broadcasts(c) && !is_tracked(c, "weight");
+}
+
+static bl_value binary_cross_entropy(op_call *c) {
+    bl_value weight = arg(c, "weight");
+    int64_t reduction = arg_int(c, "reduction");
+    set_arg(c, "weight", BL_NONE);
+    set_arg(c, "reduction", bl_int(REDUCE_NONE));
+    bl_value losses = derive_by_slope(c);
+    if (!is_none(weight)) {
+        losses = cast(bl_mul(losses, bl_expand_as(weight, losses)), losses);
+    }
+    return reduced(losses, reduction);
+}
+
+static bool by_stirling_term(const op_call *c) {
+    return arg_int(c, "full") && is_tracked(c, "target");
+}
+
+/* The term counts for targets above 1, and libtorch also takes the log of the others. */
+static bl_value poisson_loss(op_call *c) {
+    bl_value counts = bl_gt(arg(c, "target"), 1), n = bl_where(counts, arg(c, "target"), 1);
+    bl_value term = bl_add(bl_sub(bl_xlogy(n, n), n), bl_log(bl_mul(n, 2 * PI)), 0.5);
+    int64_t reduction = arg_int(c, "reduction");
+    set_arg(c, "full", bl_bool(false));
+    set_arg(c, "reduction", bl_int(REDUCE_NONE));
+    return reduced(bl_add(forward(c), bl_where(counts, term, 0)), reduction);
 }
 
 /* `grad_output`, ready to scale a gradient whose last dim is the classes. */
@@ -88,6 +151,16 @@ static bl_value pdist_backward(op_call *c) {
     bl_value pulls = bl_mul(norm_slopes(gaps, bl_unsqueeze(arg(c, "pdist"), 1), arg_float(c, "p")),
                             bl_unsqueeze(distance_gradient(c), 1));
     return bl_index_add(bl_index_add(bl_zeros_like(x), 0, first, pulls), 0, second, pulls, -1);
+}
+
+/* (x - y) . (dx - dy) / distance, by products like the op itself; zero where the distance is. */
+static bl_value euclidean_tangent(op_call *c) {
+    bl_value x = arg(c, "x1"), y = arg(c, "x2"), last = BL_TUPLE(-1);
+    bl_value dx = tangent_or_zeros(c, "x1"), dy = tangent_or_zeros(c, "x2");
+    bl_value own = bl_add(bl_sum(bl_mul(x, dx), last, bl_bool(true)),
+                          bl_unsqueeze(bl_sum(bl_mul(y, dy), last), -2));
+    bl_value mixed = bl_add(bl_matmul(dx, bl_mT(y)), bl_matmul(x, bl_mT(dy)));
+    return norm_slopes(bl_sub(own, mixed), forward(c), 2);
 }
 
 /* CTC ---------------------------------------------------------------------------------------- */
@@ -163,7 +236,7 @@ static bl_value ctc_loss(op_call *c) {
     bl_value loss =
         bl_neg(bl_gather(bl_logsumexp(ends, BL_TUPLE(0)), 1, bl_mul(target_lengths, 2)));
     bl_value mass = bl_sum(bl_exp(log_probs), BL_TUPLE(0, 2));
-    loss = bl_add(bl_squeeze(loss, 1), bl_sub(mass, bl_detach(mass)));
+    loss = bl_add(bl_squeeze(loss, 1), variation(mass));
     return bl_where(bl_isfinite(plain_result(c, 0)), loss, plain_result(c, 0));
 }
 
@@ -184,6 +257,9 @@ static const derivative_entry table[] = {
     {"mse_loss", DEFINED(broadcasts, on_equal_shapes)},
     {"smooth_l1_loss", DEFINED(broadcasts, on_equal_shapes)},
     {"huber_loss", DEFINED(broadcasts, on_equal_shapes)},
+    {"binary_cross_entropy", {has_equal_shapes, binary_cross_entropy, cross_entropy_slopes, NULL}},
+    {"poisson_nll_loss", DEFINED(by_stirling_term, poisson_loss)},
+    {"mse_loss_backward", TANGENT(in_forward_mode, mse_backward_tangent)},
     {"huber_loss_backward", TRANSPOSED},
     {"soft_margin_loss_backward", TRANSPOSED},
     {"multi_margin_loss", TRANSPOSED},
@@ -198,6 +274,6 @@ static const derivative_entry table[] = {
     {"_cdist_backward", DEFINED(always, cdist_backward)},
     {"_pdist_forward", TRANSPOSED},
     {"_pdist_backward", DEFINED(always, pdist_backward)},
-    {"_euclidean_dist", TRANSPOSED},
+    {"_euclidean_dist", TANGENT(in_forward_mode, euclidean_tangent)},
 };
 DERIVATIVE_RULES(table);

@@ -30,10 +30,8 @@ static norm_view channel_view(const op_call *c) {
                        BL_TUPLE(0, 2), channels, channels};
 }
 
-/* An argument in `shape`, and in at least single precision like the kernels' arithmetic. */
 static bl_value shaped(const op_call *c, const char *name, bl_value shape) {
-    bl_value x = bl_reshape(arg(c, name), shape);
-    return dtype_size(x) < 4 ? cast(x, BL_FLOAT32) : x;
+    return widened(bl_reshape(arg(c, name), shape));
 }
 
 static bl_value average(bl_value x, norm_view view) {
@@ -44,20 +42,27 @@ static bl_value weighted(const op_call *c, bl_value x, norm_view view) {
     return has_arg(c, "weight") ? bl_mul(x, shaped(c, "weight", view.parameter_shape)) : x;
 }
 
+/* (The result, the mean, the reciprocal of the deviation) */
 static bl_value normalize(const op_call *c, norm_view view) {
-    bl_value x = shaped(c, "input", view.shape);
-    bl_value centred = bl_sub(x, average(x, view));
+    bl_value x = shaped(c, "input", view.shape), mean = average(x, view);
+    bl_value centred = bl_sub(x, mean);
     bl_value rstd = bl_rsqrt(bl_add(average(bl_mul(centred, centred), view), arg(c, "eps")));
     bl_value y = weighted(c, bl_mul(centred, rstd), view);
-    return has_arg(c, "bias") ? bl_add(y, shaped(c, "bias", view.parameter_shape)) : y;
+    y = has_arg(c, "bias") ? bl_add(y, shaped(c, "bias", view.parameter_shape)) : y;
+    return BL_TUPLE(y, mean, rstd);
 }
 
 static bl_value layer_norm(op_call *c) {
-    return normalize(c, layer_view(c));
+    return bl_at(normalize(c, layer_view(c)), 0);
 }
 
 static bl_value batch_norm(op_call *c) {
-    return normalize(c, channel_view(c));
+    return bl_at(normalize(c, channel_view(c)), 0);
+}
+
+/* libtorch's formulas expand the square of x - mean, which cancels where the mean is large. */
+static bl_value group_norm(op_call *c) {
+    return normalize(c, group_view(c));
 }
 
 static bool in_training(const op_call *c) {
@@ -71,11 +76,6 @@ static bool beyond_reverse_in_training(const op_call *c) {
     return beyond_plain_reverse(c) && in_training(c);
 }
 
-/* Zero, with the derivative of x. */
-static bl_value variation(bl_value x) {
-    return bl_sub(x, bl_detach(x));
-}
-
 /* The gradients of (input, weight, bias), from the statistics that were saved as `mean_name` and
  * `rstd_name`. Where those came without a derivative, they get the one that the input gives them.
  */
@@ -86,9 +86,9 @@ static bl_value norm_backward(const op_call *c, norm_view view, const char *mean
     bl_value rstd = shaped(c, rstd_name, view.statistics_shape);
     if (is_tracked(c, "input") && !is_tracked(c, mean_name) && !is_tracked(c, rstd_name)) {
         bl_value own_mean = average(x, view);
-        bl_value variance = average(bl_square(bl_sub(x, own_mean)), view);
+        bl_value ratio = average(bl_square(bl_mul(bl_sub(x, own_mean), rstd)), view);
         mean = bl_add(mean, variation(own_mean));
-        rstd = bl_rsqrt(bl_add(bl_pow(rstd, -2), variation(variance)));
+        rstd = bl_mul(rstd, bl_rsqrt(bl_add(variation(ratio), 1)));
     }
     bl_value normalized = bl_mul(bl_sub(x, mean), rstd);
     bl_value grad = shaped(c, "grad_out", view.shape);
@@ -143,6 +143,7 @@ static bl_value weight_norm_backward(op_call *c) {
 
 static const derivative_entry table[] = {
     {"native_layer_norm", DEFINED(beyond_plain_reverse, layer_norm)},
+    {"native_group_norm", DEFINED(beyond_plain_reverse, group_norm)},
     {"native_batch_norm", DEFINED(beyond_reverse_in_training, batch_norm)},
     {"_native_batch_norm_legit", DEFINED(beyond_reverse_in_training, batch_norm)},
     {"_native_batch_norm_legit.no_stats", DEFINED(beyond_reverse_in_training, batch_norm)},

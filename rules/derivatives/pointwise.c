@@ -61,16 +61,28 @@ static bl_value glu_backward(op_call *c) {
     return bl_cat(BL_TUPLE(bl_mul(grad, gate), d_gate), arg(c, "dim"));
 }
 
+/* Past this, the slope of a gated activation is 0 or 1, and a power of x could only overflow. */
+static bl_value unsaturated(const op_call *c) {
+    return bl_clamp(arg(c, "self"), -800, 800);
+}
+
 static bl_value silu_backward(op_call *c) {
-    bl_value gate = bl_sigmoid(arg(c, "self"));
-    return bl_mul(arg(c, "grad_output"), bl_add(gate, bl_sigmoid_backward(arg(c, "self"), gate)));
+    bl_value x = unsaturated(c), gate = bl_sigmoid(x);
+    return bl_mul(arg(c, "grad_output"), bl_add(gate, bl_sigmoid_backward(x, gate)));
+}
+
+static bl_value mish_slope(op_call *c) {
+    bl_value x = unsaturated(c), gate = bl_tanh(bl_softplus(x));
+    return bl_add(gate, bl_tanh_backward(bl_mul(x, bl_sigmoid(x)), gate));
 }
 
 static bl_value mish_backward(op_call *c) {
-    bl_value x = arg(c, "self");
-    bl_value gate = bl_tanh(bl_softplus(x));
-    bl_value slope = bl_add(gate, bl_tanh_backward(bl_mul(x, bl_sigmoid(x)), gate));
-    return bl_mul(arg(c, "grad_output"), slope);
+    return bl_mul(arg(c, "grad_output"), mish_slope(c));
+}
+
+static bl_value gelu_slope(op_call *c) {
+    bl_value x = unsaturated(c);
+    return bl_gelu_backward(bl_ones_like(x), x, arg(c, "approximate"));
 }
 
 static bl_value rrelu_in_place(op_call *c) {
@@ -141,6 +153,8 @@ static const derivative_entry table[] = {
     {"native_dropout_backward", TRANSPOSED},
     {"silu_backward", DEFINED(always, silu_backward)},
     {"mish_backward", DEFINED(always, mish_backward)},
+    {"mish", SLOPE_IF(when_nested, mish_slope)},
+    {"gelu", SLOPE_IF(beyond_plain_reverse, gelu_slope)},
     {"glu", DEFINED(when_nested, glu)},
     {"glu_backward", DEFINED(when_nested, glu_backward)},
     {"_add_relu.Tensor", DEFINED(always, add_relu)},

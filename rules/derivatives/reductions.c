@@ -1,7 +1,94 @@
 /* Reductions. */
 #include "kinds.h"
 
+#include <math.h>
 #include <string.h>
+
+/* Scans by doubling: after the round with the step k, each element covers the 2k that end in it. */
+
+/* The scanned dim last; a 0-dim tensor gets one. */
+static bl_value in_rows(const op_call *c, bl_value x) {
+    return bl_transpose(bl_atleast_1d(x), arg(c, "dim"), -1);
+}
+
+static bl_value from_rows(const op_call *c, bl_value rows) {
+    return bl_reshape_as(bl_transpose(rows, arg(c, "dim"), -1), arg(c, "self"));
+}
+
+static bl_value earlier(bl_value rows, int64_t step, double fill) {
+    return bl_constant_pad_nd(bl_slice(rows, -1, 0, -step), BL_TUPLE(step, 0), fill);
+}
+
+/* libtorch's formulas scale a whole row alike, or take logs of the cotangent. Here each sum is
+ * scaled by its own result, so it is near 1. */
+static bl_value running_log_sum(op_call *c) {
+    bl_value result = in_rows(c, plain_result(c, 0)), logs = widened(result);
+    bl_value finite = bl_isfinite(logs);
+    bl_value sums = bl_exp(bl_where(finite, bl_sub(in_rows(c, arg(c, "self")), logs), -INFINITY));
+    for (int64_t step = 1; step < bl_size(logs, -1); step *= 2) {
+        bl_value decay = bl_where(finite, bl_exp(bl_sub(earlier(logs, step, -INFINITY), logs)), 0);
+        sums = bl_addcmul(sums, earlier(sums, step, 0), decay);
+    }
+    return from_rows(c, bl_add(result, variation(bl_log(bl_where(finite, sums, 1)))));
+}
+
+/* The product rule, where libtorch divides by each factor. */
+static bl_value cumprod_tangent(op_call *c) {
+    bl_value dtype = has_arg(c, "dtype") ? arg(c, "dtype") : arg(c, "self");
+    bl_value products = in_rows(c, widened(cast(arg(c, "self"), dtype)));
+    bl_value tangents = in_rows(c, cast(tangent(c, "self"), products));
+    for (int64_t step = 1; step < bl_size(products, -1); step *= 2) {
+        bl_value before = earlier(products, step, 1);
+        tangents = bl_addcmul(bl_mul(tangents, before), earlier(tangents, step, 0), products);
+        products = bl_mul(products, before);
+    }
+    return bl_clone(from_rows(c, tangents));
+}
+
+static bool pulls_back_real_dims(const op_call *c) {
+    return !in_forward_mode(c) && is_real(c) && bl_rank(arg(c, "self")) > 0 &&
+           item_count(arg(c, "dim")) > 0;
+}
+
+static bl_value log_sum_and_saved(void *call) {
+    bl_value result = forward(call);
+    return BL_TUPLE(BL_TUPLE(result), BL_TUPLE(arg(call, "self"), result, arg(call, "dim")));
+}
+
+/* A large result has lost the log of the sum to rounding, so the shares are made to add up to 1. */
+static bl_value log_sum_pullback(bl_value saved, bl_value args) {
+    bl_value x = bl_at(saved, 0), result = bl_at(saved, 1), over = bl_at(saved, 2);
+    bl_value cotangent = bl_at(bl_at(args, 0), 0);
+    if (is_none(cotangent)) {
+        return BL_TUPLE(BL_NONE);
+    }
+    dims kept = sizes_of(x), reduced = dims_of(over);
+    for (int i = 0; i < reduced.count; i++) {
+        kept.at[wrap_dim(reduced.at[i], kept.count)] = 1;
+    }
+    bl_value shares = bl_exp(bl_sub(x, bl_reshape(result, dims_value(&kept))));
+    bl_value total = bl_sum(shares, over, bl_bool(true));
+    return BL_TUPLE(bl_mul(shares, bl_div(bl_reshape_as(cotangent, total), total)));
+}
+
+static bl_value logsumexp(op_call *c) {
+    return with_pullback(c, 1, log_sum_and_saved, log_sum_pullback);
+}
+
+/* A slice that is left alone must not meet the norm's kink at zero. */
+static bl_value renorm(op_call *c) {
+    bl_value x = widened(arg(c, "self"));
+    dims others = {0};
+    for (int64_t dim = 0; dim < bl_rank(x); dim++) {
+        if (dim != wrap_dim(arg_int(c, "dim"), bl_rank(x))) {
+            dims_append(&others, dim);
+        }
+    }
+    bl_value over = dims_value(&others), p = arg(c, "p"), limit = arg(c, "maxnorm");
+    bl_value exceeds = bl_gt(bl_linalg_vector_norm(bl_detach(x), p, over, bl_bool(true)), limit);
+    bl_value norms = bl_linalg_vector_norm(bl_where(exceeds, x, 1), p, over, bl_bool(true));
+    return bl_where(exceeds, bl_div(bl_mul(x, limit), bl_add(norms, 1e-7)), x);
+}
 
 static bl_value logcumsumexp(op_call *c) {
     return forward_to(c, "logcumsumexp");
@@ -15,7 +102,14 @@ static bl_value extremes(op_call *c) {
 
 static bl_value power_sum(op_call *c) {
     bl_value x = has_arg(c, "dtype") ? cast(arg(c, "self"), arg(c, "dtype")) : arg(c, "self");
-    return bl_sum(bl_pow(bl_abs(x), arg(c, "ord")), arg(c, "dim"), arg(c, "keepdim"));
+    /* An even power is smooth at zero, which it would not be after abs. */
+    x = is_real(c) && fmod(arg_float(c, "ord"), 2) == 0 ? x : bl_abs(x);
+    return bl_sum(bl_pow(x, arg(c, "ord")), arg(c, "dim"), arg(c, "keepdim"));
+}
+
+static bl_value whole_norm(op_call *c) {
+    return bl_linalg_vector_norm(arg(c, "self"), has_arg(c, "p") ? arg(c, "p") : bl_int(2), BL_NONE,
+                                 bl_bool(false), takes(c, "dtype") ? arg(c, "dtype") : BL_NONE);
 }
 
 static bool names_no_dim(const op_call *c) {
@@ -65,6 +159,10 @@ static bl_value segment_reduce_backward(op_call *c) {
 #define MERGES_VALUES NOT_DIFFERENTIABLE("the least change to equal values changes its shape")
 
 static const derivative_entry table[] = {
+    {"logsumexp", REPLACED(pulls_back_real_dims, logsumexp)},
+    {"logcumsumexp", DEFINED(is_real, running_log_sum)},
+    {"cumprod", TANGENT(in_forward_mode, cumprod_tangent)},
+    {"renorm", DEFINED(when_nested, renorm)},
     {"_logcumsumexp", DEFINED(always, logcumsumexp)},
     {"aminmax", DEFINED(always, extremes)},
     {"_aminmax", DEFINED(always, extremes)},
@@ -74,8 +172,8 @@ static const derivative_entry table[] = {
     {"std.correction", REPLACED(names_no_dim, over_all_dims)},
     {"var_mean.correction", REPLACED(names_no_dim, over_all_dims)},
     {"std_mean.correction", REPLACED(names_no_dim, over_all_dims)},
-    {"norm.Scalar", TRANSPOSED},
-    {"norm.ScalarOpt_dtype", TRANSPOSED},
+    {"norm.Scalar", DEFINED(in_forward_mode, whole_norm)},
+    {"norm.ScalarOpt_dtype", DEFINED(in_forward_mode, whole_norm)},
     {"bincount", DEFINED(always, weighted_bincount)},
     {"segment_reduce", TRANSPOSED},
     {"_segment_reduce_backward", DEFINED(has_constant_shares, segment_reduce_backward)},

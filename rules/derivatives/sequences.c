@@ -6,18 +6,14 @@
 #include <math.h>
 #include <string.h>
 
-static bl_value widened(const op_call *c, const char *name) {
-    return dtype_size(arg(c, name)) < 4 ? cast(arg(c, name), BL_FLOAT32) : arg(c, name);
-}
-
 /* Keys or values, with each head repeated for the query heads that share it. */
 static bl_value for_each_head(const op_call *c, const char *name) {
     int64_t heads = bl_size(arg(c, name), 1);
     int64_t query_heads = bl_size(arg(c, "query"), 1);
     if (heads == query_heads || heads == 0) {
-        return widened(c, name);
+        return widened(arg(c, name));
     }
-    return bl_repeat_interleave(widened(c, name), query_heads / heads, 1);
+    return bl_repeat_interleave(widened(arg(c, name)), query_heads / heads, 1);
 }
 
 static double scale_of(const op_call *c) {
@@ -37,7 +33,7 @@ static int64_t causal_shift(const op_call *c) {
 
 bl_value attention_scores(const op_call *c) {
     bl_value scores =
-        bl_matmul(bl_mul(widened(c, "query"), scale_of(c)), bl_mT(for_each_head(c, "key")));
+        bl_matmul(bl_mul(widened(arg(c, "query")), scale_of(c)), bl_mT(for_each_head(c, "key")));
     if (is_given(c, mask_name(c))) {
         scores = bl_add(scores, arg(c, mask_name(c)));
     }
@@ -86,14 +82,14 @@ static bl_value attention_backward(op_call *c) {
     bl_value weights = is_tracked(c, "logsumexp")
                            ? bl_exp(bl_sub(attention_scores(c), saved_logsumexp(c)))
                            : bl__safe_softmax(attention_scores(c), -1);
-    bl_value grad = widened(c, c->op->params[0].name);
+    bl_value grad = widened(arg(c, c->op->params[0].name));
     bl_value d_weights = bl_matmul(grad, bl_mT(for_each_head(c, "value")));
     bl_value common = bl_sum(bl_mul(grad, arg(c, "out")), BL_TUPLE(-1), bl_bool(true));
     bl_value d_mask = bl_mul(weights, bl_sub(d_weights, common));
     bl_value d_scores = bl_mul(d_mask, scale_of(c));
     bl_value gradients[] = {
         bl_matmul(d_scores, for_each_head(c, "key")),
-        for_shared_heads(c, bl_matmul(bl_mT(d_scores), widened(c, "query")), "key"),
+        for_shared_heads(c, bl_matmul(bl_mT(d_scores), widened(arg(c, "query"))), "key"),
         for_shared_heads(c, bl_matmul(bl_mT(weights), grad), "value"), d_mask};
     return bl_tuple((size_t)c->op->result_count, gradients);
 }

@@ -1,68 +1,9 @@
-/* Special functions. libtorch takes its Bessel functions and orthogonal polynomials for constants.
- */
+/* Orthogonal polynomials, which libtorch takes for constants, and zeta and the incomplete gammas. */
 #include "kinds.h"
 
 #include "../batching/kinds.h"
 
 #include <string.h>
-
-static bl_value argument(const op_call *c) {
-    return c->args[0];
-}
-
-/* f / x for a function f of order 1 with the slope 1/2 at 0. */
-static bl_value over_x(bl_value f, bl_value x) {
-    bl_value at_zero = bl_eq(x, 0);
-    return bl_masked_fill(bl_div(f, bl_masked_fill(x, at_zero, 1)), at_zero, 0.5);
-}
-
-static bl_value j0_slope(op_call *c) {
-    return bl_neg(bl_special_bessel_j1(argument(c)));
-}
-
-static bl_value j1_slope(op_call *c) {
-    return bl_sub(bl_special_bessel_j0(argument(c)), over_x(forward(c), argument(c)));
-}
-
-static bl_value y0_slope(op_call *c) {
-    return bl_neg(bl_special_bessel_y1(argument(c)));
-}
-
-static bl_value y1_slope(op_call *c) {
-    return bl_sub(bl_special_bessel_y0(argument(c)), bl_div(forward(c), argument(c)));
-}
-
-static bl_value i0_slope(op_call *c) {
-    return bl_special_modified_bessel_i1(argument(c));
-}
-
-static bl_value i1_slope(op_call *c) {
-    return bl_sub(bl_special_modified_bessel_i0(argument(c)), over_x(forward(c), argument(c)));
-}
-
-static bl_value k0_slope(op_call *c) {
-    return bl_neg(bl_special_modified_bessel_k1(argument(c)));
-}
-
-static bl_value k1_slope(op_call *c) {
-    return bl_neg(bl_addcdiv(bl_special_modified_bessel_k0(argument(c)), forward(c), argument(c)));
-}
-
-static bl_value scaled_k0_slope(op_call *c) {
-    return bl_sub(forward(c), bl_special_scaled_modified_bessel_k1(argument(c)));
-}
-
-static bl_value scaled_k1_slope(op_call *c) {
-    bl_value k1 = forward(c);
-    bl_value k0 = bl_special_scaled_modified_bessel_k0(argument(c));
-    return bl_sub(k1, bl_addcdiv(k0, k1, argument(c)));
-}
-
-static bl_value spherical_j0(op_call *c) {
-    return bl_sinc(bl_div(argument(c), 3.14159265358979323846));
-}
-
-/* Orthogonal polynomials ---------------------------------------------------------------------- */
 
 enum { MAX_DEGREE = 10000 };
 
@@ -198,18 +139,6 @@ static bool by_x(const op_call *c) {
 /* clang-format on */
 
 static const derivative_entry table[] = {
-    {"special_bessel_j0", SLOPE(j0_slope)},
-    {"special_bessel_j1", SLOPE(j1_slope)},
-    {"special_bessel_y0", SLOPE(y0_slope)},
-    {"special_bessel_y1", SLOPE(y1_slope)},
-    {"special_modified_bessel_i0", SLOPE(i0_slope)},
-    {"special_modified_bessel_i1", SLOPE(i1_slope)},
-    {"special_modified_bessel_k0", SLOPE(k0_slope)},
-    {"special_modified_bessel_k1", SLOPE(k1_slope)},
-    {"special_scaled_modified_bessel_k0", SLOPE(scaled_k0_slope)},
-    {"special_scaled_modified_bessel_k1", SLOPE(scaled_k1_slope)},
-    {"special_spherical_bessel_j0", DEFINED(always, spherical_j0)},
-    {"special_airy_ai", NOT_DIFFERENTIABLE("no op computes the slope of the Airy function")},
     POLYNOMIAL("special_chebyshev_polynomial_t"),
     POLYNOMIAL("special_chebyshev_polynomial_u"),
     POLYNOMIAL("special_chebyshev_polynomial_v"),

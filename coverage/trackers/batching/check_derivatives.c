@@ -5,54 +5,22 @@
  * anywhere then gives a wrong slope, in any mode and at any order. The direction leads to another
  * draw of the sample, so it keeps such structure as symmetry. */
 #include "coverage/command/jobs.h"
-#include "coverage/trackers/checks.h"
-#include "coverage/trackers/compare.h"
+#include "coverage/trackers/batching/curve.h"
 
-#include "autodiff/derivative.h"
 #include "value/tensor.h"
 
 #include <batchlift/ops.h>
 #include <math.h>
-#include <string.h>
 
 #define STEP 1e-4
-enum { SEED = 7, MAX_RESULTS = 64 };
-
-typedef struct curve {
-    const sample *sample;
-    size_t count;
-    bl_value sources[EXAMPLES], directions[EXAMPLES]; /* a tuple for each example */
-    uint64_t varied;  /* a bit for each source that has a derivative */
-    uint64_t tracked; /* and for each resulting tensor */
-    uint64_t mapped;
-} curve;
 
 /* The first and second derivative at 0, with the error to allow for; NaN where there is a kink. */
 typedef struct estimate {
     double slope[2], error[2];
 } estimate;
 
-static bool is_continuous(bl_value tensor) {
-    return (is_floating(tensor) || is_complex(tensor)) && meta_of(tensor).dense;
-}
-
-static bl_value results_at(const sample *s, bl_value sources) {
-    const op_record *op = s->op;
-    bl_value args = with_written_copied(op, sample_from_sources(s, sources));
-    TRY(args);
-    TRY(bl_seed(SEED));
-    bl_value all[OP_MAX_ARGS + 1] = {bl_apply(op_function(op), args)};
-    size_t count = 1;
-    for (int i = 0; i < op->param_count && op->result_count == 0; i++) {
-        if (op->params[i].written)
-            all[count++] = items_of(args)[i];
-    }
-    return tensors_of(bl_tuple(count, all));
-}
-
 /* The sum of w (y + w)^2, whose gradient depends on y, as a real loss's does. */
 static bl_value reduced(bl_value y, size_t index) {
-    y = is_complex(y) ? bl_view_as_real(bl_resolve_conj(y)) : y;
     size_t count = (size_t)bl_numel(y);
     double *weights = scratch(count + 1, sizeof *weights);
     if (!weights)
@@ -65,80 +33,13 @@ static bl_value reduced(bl_value y, size_t index) {
 
 /* Takes (t, sources, directions). */
 static bl_value curve_at(bl_value args, void *context) {
-    const curve *c = context;
-    bl_value t = bl_at(args, 0), sources[MAX_SAMPLE_TENSORS];
-    for (size_t k = 0; k < c->count; k++) {
-        sources[k] = bl_at(bl_at(args, 1), k);
-        if (c->varied >> k & 1)
-            sources[k] = bl_add(sources[k], bl_mul(bl_at(bl_at(args, 2), k), t));
-    }
-    bl_value results = results_at(c->sample, bl_tuple(c->count, sources)), sum = BL_NONE;
+    bl_value results = curve_results(context, args, false), sum = BL_NONE;
     TRY(results);
-    for (size_t i = 0; i < item_count(results) && i < MAX_RESULTS; i++) {
-        if (c->tracked >> i & 1) {
-            bl_value part = reduced(items_of(results)[i], i);
-            sum = is_none(sum) ? part : bl_add(sum, part);
-        }
+    for (size_t i = 0; i < item_count(results); i++) {
+        bl_value part = reduced(items_of(results)[i], i);
+        sum = is_none(sum) ? part : bl_add(sum, part);
     }
     return sum;
-}
-
-typedef struct probe {
-    const curve *curve;
-    size_t source;
-    uint64_t tracked;
-} probe;
-
-static bl_value note_tracked(bl_value args, void *context) {
-    probe *p = context;
-    bl_value sources[MAX_SAMPLE_TENSORS];
-    for (size_t k = 0; k < p->curve->count; k++)
-        sources[k] = k == p->source ? bl_at(args, 0) : items_of(p->curve->sources[0])[k];
-    bl_value results = results_at(p->curve->sample, bl_tuple(p->curve->count, sources));
-    TRY(results);
-    for (size_t i = 0; i < item_count(results) && i < MAX_RESULTS; i++) {
-        bl_value y = items_of(results)[i];
-        if (meta_of(y).dense && derivative_tracks(as_derivative(level_current()), y))
-            p->tracked |= (uint64_t)1 << i;
-    }
-    return bl_at(args, 0);
-}
-
-/* Asks autograd which results depend on which sources. It declares some to have no derivative, such
- * as a norm's saved mean or a loss's class weights, though they do vary. */
-static bl_value find_dependence(curve *c, uint64_t constant) {
-    for (size_t k = 0; k < c->count; k++) {
-        bl_value source = items_of(c->sources[0])[k];
-        if (constant >> k & 1 || !is_continuous(source))
-            continue;
-        probe p = {c, k, 0};
-        bl_scope scope = bl_enter();
-        bl_value ran = bl_leave(scope, BL_CALL(bl_vjp(bl_fn(note_tracked, &p)), source));
-        if (bl_failed(ran) && !strstr(bl_message(ran), "not differentiable with respect to"))
-            return ran;
-        c->varied |= (uint64_t)(p.tracked != 0) << k;
-        c->tracked |= p.tracked;
-    }
-    return BL_NONE;
-}
-
-/* Returns the first example's results. */
-static bl_value draw_curve(curve *c, uint64_t *constant) {
-    for (int e = 0; e < EXAMPLES; e++) {
-        c->sources[e] = sample_sources(c->sample, e, constant);
-        TRY(c->sources[e]);
-    }
-    c->count = item_count(c->sources[0]);
-    for (int e = 0; e < EXAMPLES; e++) {
-        bl_value directions[MAX_SAMPLE_TENSORS];
-        for (size_t k = 0; k < c->count; k++) {
-            bl_value from = bl_at(c->sources[e], k), to = bl_at(c->sources[(e + 1) % EXAMPLES], k);
-            directions[k] = is_continuous(from) ? bl_sub(to, from) : from;
-        }
-        c->directions[e] = bl_tuple(c->count, directions);
-    }
-    bl_scope scope = bl_enter();
-    return bl_leave(scope, results_at(c->sample, c->sources[0]));
 }
 
 /* One example's tuple out of `all`; or with `example` -1, the tuple for vmap. */
@@ -187,21 +88,6 @@ static estimate finite_differences(const curve *c, bl_value f, int example) {
         result.error[order] = (order ? 1e-5 : 1e-6) * scale + gap + rounding[order];
     }
     return smooth ? result : (estimate){{NAN, NAN}};
-}
-
-static bl_value slope_by_jvp(bl_value f, bl_value args) {
-    return bl_at(BL_CALL(bl_jvp(f), args, bl_scalar_tensor(1.0, BL_FLOAT64)), 1);
-}
-
-static bl_value derivative(bl_value f, bool forward) {
-    return forward ? function_with_state(slope_by_jvp, f) : bl_grad(f);
-}
-
-static bl_value derivative_in(derivative_mode mode, bl_value f) {
-    if (mode < FIRST_ORDER_MODES)
-        return derivative(f, mode == MODE_FORWARD);
-    bl_value inner = derivative(f, mode == MODE_FORWARD_FORWARD || mode == MODE_REVERSE_FORWARD);
-    return derivative(inner, mode == MODE_FORWARD_FORWARD || mode == MODE_FORWARD_REVERSE);
 }
 
 static void check_mode(const curve *c, bl_value slope, int order, const estimate *expected,
@@ -273,17 +159,19 @@ static void check_sample(const sample *s, int count, verdict *verdicts) {
     job_note(bl_as_string(format_string("%s, derivatives", s->where)));
     curve c = {.sample = s};
     uint64_t constant = 0;
-    bl_value results = draw_curve(&c, &constant);
+    bl_value results = curve_draw(&c, &constant);
     if (bl_failed(results)) {
         add_to_all(count, verdicts, OUTCOME_UNTRIED, s->where, bl_message(results));
         return;
     }
-    bl_value ran = find_dependence(&c, constant);
+    bl_value ran = curve_find_dependence(&c, constant);
     if (bl_failed(ran)) {
         add_to_all(count, verdicts, OUTCOME_ERROR, s->where, bl_message(ran));
     } else if (c.varied) {
         c.mapped = UINT64_MAX;
         check_curve(&c, s->where, count, verdicts);
+        if (count == MODES)
+            check_special_points(&c, verdicts);
         /* As for per-example gradients: one input is mapped, and the weights are shared. */
         c.mapped = 1;
         if (c.count > 1 && !s->op->written_params && !json_object_get(s->spec, "together"))

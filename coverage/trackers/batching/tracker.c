@@ -9,9 +9,9 @@
 
 #define DERIVATIVE_COLUMN(key, title) {key, title, true, {"checked"}, .optional = true}
 
-static const char *const mode_keys[MODES] = {
+const char *const mode_keys[MODES + 1] = {
     "forward",         "reverse",         "forward_forward",
-    "forward_reverse", "reverse_forward", "reverse_reverse",
+    "forward_reverse", "reverse_forward", "reverse_reverse", "special_points",
 };
 
 /* Each of an op's forms follows it: abs, abs.out, abs_; and a private op is next to its kin. */
@@ -45,7 +45,7 @@ typedef struct checking {
 } checking;
 
 typedef struct op_verdicts {
-    verdict batching, derivatives[MODES];
+    verdict batching, derivatives[MODES + 1];
     bool batching_done;
 } op_verdicts;
 
@@ -127,7 +127,7 @@ static void fill_derivatives(const checking *run, const op_record *op, const ver
                              json_t *row) {
     bl_value notes = bl_string("");
     const char *last_cause = "";
-    for (int mode = 0; mode < run->modes; mode++) {
+    for (int mode = 0; mode <= SPECIAL_POINTS; mode++) {
         const verdict *v = &verdicts[mode];
         if (v->outcome != OUTCOME_UNTRIED)
             set_text(row, mode_keys[mode],
@@ -184,6 +184,7 @@ const tracker batching_tracker = {
             DERIVATIVE_COLUMN("forward_reverse", "Forward of Reverse"),
             DERIVATIVE_COLUMN("reverse_forward", "Reverse of Forward"),
             DERIVATIVE_COLUMN("reverse_reverse", "Reverse of Reverse"),
+            DERIVATIVE_COLUMN("special_points", "Special Points"),
             {"reason", "Reason"},
             {"derivative_reason", "Derivative Reason", .optional = true, .verbose = true},
         },
