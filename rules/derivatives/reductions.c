@@ -23,7 +23,7 @@ static bl_value earlier(bl_value rows, int64_t step, double fill) {
  * scaled by its own result, so it is near 1. */
 static bl_value running_log_sum(op_call *c) {
     bl_value result = in_rows(c, plain_result(c, 0)), logs = widened(result);
-    bl_value finite = bl_isfinite(logs);
+    bl_value finite = bl_logical_not(bl_isinf(logs)); /* a NaN passes on to the slopes */
     bl_value sums = bl_exp(bl_where(finite, bl_sub(in_rows(c, arg(c, "self")), logs), -INFINITY));
     for (int64_t step = 1; step < bl_size(logs, -1); step *= 2) {
         bl_value decay = bl_where(finite, bl_exp(bl_sub(earlier(logs, step, -INFINITY), logs)), 0);
@@ -107,9 +107,37 @@ static bl_value power_sum(op_call *c) {
     return bl_sum(bl_pow(x, arg(c, "ord")), arg(c, "dim"), arg(c, "keepdim"));
 }
 
-static bl_value whole_norm(op_call *c) {
-    return bl_linalg_vector_norm(arg(c, "self"), has_arg(c, "p") ? arg(c, "p") : bl_int(2), BL_NONE,
-                                 bl_bool(false), takes(c, "dtype") ? arg(c, "dtype") : BL_NONE);
+static bl_value given_or(const op_call *c, const char *name, bl_value otherwise) {
+    return is_given(c, name) ? arg(c, name) : otherwise;
+}
+
+static bl_value vector_norm(op_call *c) {
+    return bl_linalg_vector_norm(arg(c, "self"), given_or(c, "p", bl_int(2)),
+                                 given_or(c, "dim", BL_NONE), given_or(c, "keepdim", BL_DEFAULT),
+                                 given_or(c, "dtype", BL_NONE));
+}
+
+static bool is_nested_high_norm(const op_call *c) {
+    double p = bl_as_float(given_or(c, takes(c, "ord") ? "ord" : "p", bl_int(2)));
+    return when_nested(c) && is_real(c) && p > 2 && isfinite(p) && bl_numel(arg(c, "self")) > 0;
+}
+
+/* libtorch's x |x|^(p - 2) has no slope at a zero element, and its powers overflow early. Here
+ * they are of x over its largest element. */
+static bl_value high_norm(op_call *c) {
+    bl_value result = plain_result(c, 0), over = given_or(c, "dim", BL_EMPTY);
+    bl_value x = widened(cast(arg(c, "self"), result));
+    bl_value scale = bl_amax(bl_abs(bl_detach(x)), over, bl_bool(true));
+    bl_value regular = bl_logical_and(bl_ne(scale, 0), bl_ne(scale, INFINITY));
+    scale = bl_where(regular, scale, 1);
+    double p = arg_float(c, "ord");
+    bl_value powers = bl_pow(bl_abs(bl_where(regular, bl_div(x, scale), 1)), p);
+    bl_value ratio = bl_pow(bl_sum(powers, over, bl_bool(true)), 1 / p);
+    return bl_add(result, bl_reshape_as(bl_mul(variation(ratio), scale), result));
+}
+
+static bool needs_vector_norm(const op_call *c) {
+    return (in_forward_mode(c) && !takes(c, "dim")) || is_nested_high_norm(c);
 }
 
 static bool names_no_dim(const op_call *c) {
@@ -172,8 +200,11 @@ static const derivative_entry table[] = {
     {"std.correction", REPLACED(names_no_dim, over_all_dims)},
     {"var_mean.correction", REPLACED(names_no_dim, over_all_dims)},
     {"std_mean.correction", REPLACED(names_no_dim, over_all_dims)},
-    {"norm.Scalar", DEFINED(in_forward_mode, whole_norm)},
-    {"norm.ScalarOpt_dtype", DEFINED(in_forward_mode, whole_norm)},
+    {"linalg_vector_norm", DEFINED(is_nested_high_norm, high_norm)},
+    {"norm.Scalar", DEFINED(needs_vector_norm, vector_norm)},
+    {"norm.ScalarOpt_dtype", DEFINED(needs_vector_norm, vector_norm)},
+    {"norm.ScalarOpt_dim", DEFINED(needs_vector_norm, vector_norm)},
+    {"norm.ScalarOpt_dim_dtype", DEFINED(needs_vector_norm, vector_norm)},
     {"bincount", DEFINED(always, weighted_bincount)},
     {"segment_reduce", TRANSPOSED},
     {"_segment_reduce_backward", DEFINED(has_constant_shares, segment_reduce_backward)},

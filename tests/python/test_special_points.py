@@ -141,6 +141,11 @@ SEVERAL = {
     "pow": (lambda x: torch.pow(*x), mp.power, [[2, 0], [1e-10, 0], [3, 1], [1, 2]]),
     "polar": (lambda x: torch.polar(*x).imag, lambda r, a: r * mp.sin(a), [[0, 1], [-2, 1]]),
     "renorm": (lambda x: x[None].renorm(2, 0, 1).square().sum(), lambda a, b: a * a + b * b, [[0, 0]]),
+    "norm": (
+        lambda x: torch.linalg.vector_norm(x, 2.5),
+        lambda *xs: sum(abs(x) ** 2.5 for x in xs) ** (1 / mp.mpf(2.5)),
+        [[0, 2, -3], [1e-12, 2e-12, 0]],
+    ),
     "det 2": (lambda x: x.view(2, 2).det(), leibniz, [[0] * 4, [1] * 4]),
     "det 3": (lambda x: x.view(3, 3).det(), leibniz, [[0] * 9, [1] * 9]),
     "det 4": (lambda x: x.view(4, 4).det(), leibniz, [list(range(16))]),
