@@ -39,6 +39,7 @@ rules_sources = files(
     'batching/sorting.c',
     'batching/special.c',
     'batching/views.c',
+    'common.c',
     'composites.c',
     'derivatives/cuda.c',
     'derivatives/elementary.c',
@@ -55,6 +56,8 @@ rules_sources = files(
     'derivatives/special.c',
     'derivatives/windows.c',
     'extras/elementwise.c',
+    'factors/terms.c',
+    'facts.c',
     'lowering/pointwise.c',
     'lowering/products.c',
     'lowering/views.c',
@@ -73,6 +76,7 @@ rules_sources = files(
     'onnx/reduction.c',
     'onnx/resampling.c',
     'onnx/shapes.c',
+    'views.c',
 )
 
 rules_lib = static_library(

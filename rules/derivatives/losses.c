@@ -153,6 +153,23 @@ static bl_value pdist_backward(op_call *c) {
     return bl_index_add(bl_index_add(bl_zeros_like(x), 0, first, pulls), 0, second, pulls, -1);
 }
 
+static bool has_floored_norms(const op_call *c) {
+    return is_floating(arg(c, "x1")) && dtype_code(arg(c, "x1")) == dtype_code(arg(c, "x2")) &&
+           arg_float(c, "eps") > 0;
+}
+
+static bl_value direction_of(const op_call *c, bl_value x) {
+    bl_value norms = bl_linalg_vector_norm(x, 2, BL_TUPLE(arg(c, "dim")), bl_bool(true));
+    return bl_div(x, bl_clamp_min(norms, arg(c, "eps")));
+}
+
+/* libtorch hides the floor under the norms from reverse mode. */
+static bl_value cosine_similarity(op_call *c) {
+    bl_value pair = bl_broadcast_tensors(BL_TUPLE(arg(c, "x1"), arg(c, "x2")));
+    return bl_sum(bl_mul(direction_of(c, bl_at(pair, 0)), direction_of(c, bl_at(pair, 1))),
+                  BL_TUPLE(arg(c, "dim")));
+}
+
 /* (x - y) . (dx - dy) / distance, by products like the op itself; zero where the distance is. */
 static bl_value euclidean_tangent(op_call *c) {
     bl_value x = arg(c, "x1"), y = arg(c, "x2"), last = BL_TUPLE(-1);
@@ -270,6 +287,7 @@ static const derivative_entry table[] = {
     {"_ctc_loss.Tensor", DEFINED(beyond_plain_reverse, ctc_loss)},
     {"_ctc_loss_backward", DEFINED(by_grad_alone, ctc_loss_backward)},
     {"_ctc_loss_backward.Tensor", DEFINED(by_grad_alone, ctc_loss_backward)},
+    {"cosine_similarity", REPLACED(has_floored_norms, cosine_similarity)},
     {"_cdist_forward", TRANSPOSED},
     {"_cdist_backward", DEFINED(always, cdist_backward)},
     {"_pdist_forward", TRANSPOSED},

@@ -42,27 +42,31 @@ static bl_value weighted(const op_call *c, bl_value x, norm_view view) {
     return has_arg(c, "weight") ? bl_mul(x, shaped(c, "weight", view.parameter_shape)) : x;
 }
 
-/* (The result, the mean, the reciprocal of the deviation) */
-static bl_value normalize(const op_call *c, norm_view view) {
+typedef struct norm_results {
+    bl_value result, mean, rstd;
+} norm_results;
+
+static norm_results normalize(const op_call *c, norm_view view) {
     bl_value x = shaped(c, "input", view.shape), mean = average(x, view);
     bl_value centred = bl_sub(x, mean);
     bl_value rstd = bl_rsqrt(bl_add(average(bl_mul(centred, centred), view), arg(c, "eps")));
     bl_value y = weighted(c, bl_mul(centred, rstd), view);
     y = has_arg(c, "bias") ? bl_add(y, shaped(c, "bias", view.parameter_shape)) : y;
-    return BL_TUPLE(y, mean, rstd);
+    return (norm_results){y, mean, rstd};
 }
 
 static bl_value layer_norm(op_call *c) {
-    return bl_at(normalize(c, layer_view(c)), 0);
+    return normalize(c, layer_view(c)).result;
 }
 
 static bl_value batch_norm(op_call *c) {
-    return bl_at(normalize(c, channel_view(c)), 0);
+    return normalize(c, channel_view(c)).result;
 }
 
 /* libtorch's formulas expand the square of x - mean, which cancels where the mean is large. */
 static bl_value group_norm(op_call *c) {
-    return normalize(c, group_view(c));
+    norm_results all = normalize(c, group_view(c));
+    return BL_TUPLE(all.result, all.mean, all.rstd);
 }
 
 static bool in_training(const op_call *c) {

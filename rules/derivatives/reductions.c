@@ -50,24 +50,29 @@ static bool pulls_back_real_dims(const op_call *c) {
            item_count(arg(c, "dim")) > 0;
 }
 
+typedef struct saved_log_sum {
+    bl_value x, result, over;
+} saved_log_sum;
+
 static bl_value log_sum_and_saved(void *call) {
-    bl_value result = forward(call);
-    return BL_TUPLE(BL_TUPLE(result), BL_TUPLE(arg(call, "self"), result, arg(call, "dim")));
+    const op_call *c = call;
+    bl_value result = forward(c);
+    return BL_TUPLE(BL_TUPLE(result), PACK(saved_log_sum, arg(c, "self"), result, arg(c, "dim")));
 }
 
 /* A large result has lost the log of the sum to rounding, so the shares are made to add up to 1. */
-static bl_value log_sum_pullback(bl_value saved, bl_value args) {
-    bl_value x = bl_at(saved, 0), result = bl_at(saved, 1), over = bl_at(saved, 2);
+static bl_value log_sum_pullback(bl_value state, bl_value args) {
+    saved_log_sum saved = UNPACK(saved_log_sum, state);
     bl_value cotangent = bl_at(bl_at(args, 0), 0);
     if (is_none(cotangent)) {
         return BL_TUPLE(BL_NONE);
     }
-    dims kept = sizes_of(x), reduced = dims_of(over);
+    dims kept = sizes_of(saved.x), reduced = dims_of(saved.over);
     for (int i = 0; i < reduced.count; i++) {
         kept.at[wrap_dim(reduced.at[i], kept.count)] = 1;
     }
-    bl_value shares = bl_exp(bl_sub(x, bl_reshape(result, dims_value(&kept))));
-    bl_value total = bl_sum(shares, over, bl_bool(true));
+    bl_value shares = bl_exp(bl_sub(saved.x, bl_reshape(saved.result, dims_value(&kept))));
+    bl_value total = bl_sum(shares, saved.over, bl_bool(true));
     return BL_TUPLE(bl_mul(shares, bl_div(bl_reshape_as(cotangent, total), total)));
 }
 

@@ -1,7 +1,7 @@
 /* Orthogonal polynomials, which libtorch takes for constants, and zeta and the incomplete gammas. */
 #include "kinds.h"
 
-#include "../batching/kinds.h"
+#include "../common.h"
 
 #include <string.h>
 

@@ -5,6 +5,8 @@
 #include "coverage/trackers/samples.h"
 #include "vmap/batching.h"
 
+#include <fnmatch.h>
+#include <math.h>
 #include <signal.h>
 
 static const tracker_settings first_order = {.jobs.workers = 1};
@@ -121,7 +123,8 @@ TEST(each_entry_names_an_op_and_no_op_has_two) {
     assert_ok(runtime_start());
     for (const rule_family *family = registry_families(); family; family = family->next) {
         /* A libtorch has all of these ops or none. */
-        if (strstr(family->file, "/named.c") && !op_named("rename"))
+        if ((strstr(family->file, "/named.c") && !op_named("rename")) ||
+            family->table >= RULE_TABLES)
             continue;
         for (size_t i = 0; i < family->count; i++) {
             const char *name = op_name_at(family, i);
@@ -133,6 +136,27 @@ TEST(each_entry_names_an_op_and_no_op_has_two) {
         }
     }
     ck_assert(!is_op_somewhere("sofmax"));
+}
+
+static bool matches_an_op(const char *pattern) {
+    const char *ending = strrchr(pattern, '.');
+    if (!ending || strcmp(ending, ".*") != 0)
+        return is_op_somewhere(pattern);
+    const char *stem = bl_as_string(format_string("%.*s", (int)(ending - pattern), pattern));
+    for (size_t i = 0; i < catalog_size(); i++)
+        if (fnmatch(stem, catalog_at(i)->stem, 0) == 0)
+            return true;
+    return is_op_somewhere(stem);
+}
+
+TEST(each_fact_is_about_an_op) {
+    assert_ok(runtime_start());
+    for (const rule_family *family = registry_families(); family; family = family->next)
+        for (size_t i = 0; family->table == OP_FACTS && i < family->count; i++)
+            ck_assert_msg(matches_an_op(op_name_at(family, i)),
+                          "%s has a fact about %s, which is no op", family->file,
+                          op_name_at(family, i));
+    ck_assert(!matches_an_op("sofmax.*"));
 }
 
 TEST(each_sample_names_an_op) {
@@ -299,6 +323,48 @@ TEST(derivatives_answer_to_finite_differences) {
     ck_assert_str_eq(cell_text(row_named(r, "fake_quantize_per_tensor_affine"), "reverse"),
                      "differs");
     ck_assert_uint_eq(json_array_size(r->failures), 0);
+}
+
+static bl_value undefined_at_zero(batch_call *c) {
+    return bl_where(bl_eq(arg(c, "output"), 0), NAN, forward(c));
+}
+
+/* Scales the slope by y / y, where one y has lost its last digits. */
+static bl_value cancelling_near_zero(batch_call *c) {
+    bl_value y = arg(c, "output"), rough = bl_sub(bl_add(y, 100), 100);
+    return bl_mul(forward(c), bl_where(bl_eq(y, 0), 1, bl_div(rough, bl_where(bl_eq(y, 0), 1, y))));
+}
+
+TEST_ROUNDS(a_slope_that_fails_only_at_special_points_shows_in_its_column, 2) {
+    static const batching_entry entries[] = {{"tanh_backward", CUSTOM(undefined_at_zero)},
+                                             {"tanh_backward", CUSTOM(cancelling_near_zero)}};
+    assert_ok(load_sample_text("[{'ops': ['tanh'], 'args': {'self': 'f32[3]'}}]"));
+    const op_record *op = op_named("tanh_backward");
+    const void *original = registry_set(RULES_BATCHING, op, &entries[_i]);
+    const report *r = batching_report("^tanh$", &(tracker_settings){.second_order = true});
+    registry_set(RULES_BATCHING, op, original);
+    const json_t *row = row_named(r, "tanh");
+    ck_assert_str_eq(cell_text(row, "reverse"), "checked");
+    ck_assert_str_eq(cell_text(row, "special_points"), "differs");
+    assert_contains(cell_text(row, "derivative_reason"), _i == 0 ? "at zeros" : "at 1e-");
+}
+
+/* The first line has ops with kinks, which must not count against them. */
+TEST(derivatives_hold_at_special_points) {
+    assert_ok(samples_load(tool_path("data/samples")));
+    const report *r = batching_report(
+        "^(abs|max|median|floor|elu|std|"
+        "logaddexp2?|logsumexp|logcumsumexp|prod|cumprod|pow.Tensor_Tensor|sinc|asinh|acosh|atan2|"
+        "angle|polar|hypot|xlogy.Tensor|softplus|log_sigmoid|mish|silu|log_softmax.int|renorm|"
+        "linalg_vector_norm|cosine_similarity|poisson_nll_loss|mse_loss_backward|group_norm|"
+        "_linalg_det|special_(erfcx|log_ndtr|i0e|i1|i1e|bessel_j1|scaled_modified_bessel_k.))$",
+        &(tracker_settings){.jobs.workers = 1, .second_order = true});
+    ck_assert_uint_eq(json_array_size(r->rows), 41);
+    for (size_t i = 0; i < json_array_size(r->rows); i++) {
+        const json_t *row = json_array_get(r->rows, i);
+        ck_assert_msg(strcmp(cell_text(row, "special_points"), "checked") == 0, "%s: %s",
+                      cell_text(row, "name"), cell_text(row, "derivative_reason"));
+    }
 }
 
 TEST(results_need_not_be_tensors) {
