@@ -6,6 +6,7 @@
 #include "vmap/batching.h"
 
 #include <fnmatch.h>
+#include <math.h>
 #include <signal.h>
 
 static const tracker_settings first_order = {.jobs.workers = 1};
@@ -322,6 +323,48 @@ TEST(derivatives_answer_to_finite_differences) {
     ck_assert_str_eq(cell_text(row_named(r, "fake_quantize_per_tensor_affine"), "reverse"),
                      "differs");
     ck_assert_uint_eq(json_array_size(r->failures), 0);
+}
+
+static bl_value undefined_at_zero(batch_call *c) {
+    return bl_where(bl_eq(arg(c, "output"), 0), NAN, forward(c));
+}
+
+/* Scales the slope by y / y, where one y has lost its last digits. */
+static bl_value cancelling_near_zero(batch_call *c) {
+    bl_value y = arg(c, "output"), rough = bl_sub(bl_add(y, 100), 100);
+    return bl_mul(forward(c), bl_where(bl_eq(y, 0), 1, bl_div(rough, bl_where(bl_eq(y, 0), 1, y))));
+}
+
+TEST_ROUNDS(a_slope_that_fails_only_at_special_points_shows_in_its_column, 2) {
+    static const batching_entry entries[] = {{"tanh_backward", CUSTOM(undefined_at_zero)},
+                                             {"tanh_backward", CUSTOM(cancelling_near_zero)}};
+    assert_ok(load_sample_text("[{'ops': ['tanh'], 'args': {'self': 'f32[3]'}}]"));
+    const op_record *op = op_named("tanh_backward");
+    const void *original = registry_set(RULES_BATCHING, op, &entries[_i]);
+    const report *r = batching_report("^tanh$", &(tracker_settings){.second_order = true});
+    registry_set(RULES_BATCHING, op, original);
+    const json_t *row = row_named(r, "tanh");
+    ck_assert_str_eq(cell_text(row, "reverse"), "checked");
+    ck_assert_str_eq(cell_text(row, "special_points"), "differs");
+    assert_contains(cell_text(row, "derivative_reason"), _i == 0 ? "at zeros" : "at 1e-");
+}
+
+/* The first line has ops with kinks, which must not count against them. */
+TEST(derivatives_hold_at_special_points) {
+    assert_ok(samples_load(tool_path("data/samples")));
+    const report *r = batching_report(
+        "^(abs|max|median|floor|elu|std|"
+        "logaddexp2?|logsumexp|logcumsumexp|prod|cumprod|pow.Tensor_Tensor|sinc|asinh|acosh|atan2|"
+        "angle|polar|hypot|xlogy.Tensor|softplus|log_sigmoid|mish|silu|log_softmax.int|renorm|"
+        "linalg_vector_norm|cosine_similarity|poisson_nll_loss|mse_loss_backward|group_norm|"
+        "_linalg_det|special_(erfcx|log_ndtr|i0e|i1|i1e|bessel_j1|scaled_modified_bessel_k.))$",
+        &(tracker_settings){.jobs.workers = 1, .second_order = true});
+    ck_assert_uint_eq(json_array_size(r->rows), 41);
+    for (size_t i = 0; i < json_array_size(r->rows); i++) {
+        const json_t *row = json_array_get(r->rows, i);
+        ck_assert_msg(strcmp(cell_text(row, "special_points"), "checked") == 0, "%s: %s",
+                      cell_text(row, "name"), cell_text(row, "derivative_reason"));
+    }
 }
 
 TEST(results_need_not_be_tensors) {
