@@ -24,7 +24,8 @@ static bl_value rms_norm(op_call *c) {
 }
 
 static bl_value rms_norm_backward(op_call *c) {
-    bl_value x = widened(arg(c, "input")), grad = widened(arg(c, "grad_out")), rstd = arg(c, "rstd");
+    bl_value x = widened(arg(c, "input")), grad = widened(arg(c, "grad_out")),
+             rstd = arg(c, "rstd");
     bl_value square = row_mean(c, bl_square(x));
     rstd = bl_reshape_as(rstd, square);
     if (is_tracked(c, "input") && !is_tracked(c, "rstd")) /* it was saved as a constant */

@@ -68,7 +68,8 @@ static bl_value slope_by_base(bl_value x, bl_value y) {
     bl_value fixed = bl_detach(x), size = bl_abs(fixed);
     bl_value is_safe = bl_logical_or(bl_ne(y, 0), bl_ge(size, sqrt(least)));
     bl_value power = bl_pow(bl_where(is_safe, x, 1), bl_sub(y, 1));
-    return bl_mul(y, bl_where(is_safe, power, bl_reciprocal(bl_where(bl_ge(size, least), fixed, 1))));
+    return bl_mul(y,
+                  bl_where(is_safe, power, bl_reciprocal(bl_where(bl_ge(size, least), fixed, 1))));
 }
 
 static bl_value slope_by_exponent(bl_value x, bl_value y) {

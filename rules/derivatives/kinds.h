@@ -12,7 +12,7 @@ bool always(const op_call *c);
 bool in_forward_mode(const op_call *c);
 bool when_nested(const op_call *c);          /* another derivative encloses this one */
 bool beyond_plain_reverse(const op_call *c); /* either of those */
-bool is_real(const op_call *c); /* neither of the first two arguments is complex */
+bool is_real(const op_call *c);              /* neither of the first two arguments is complex */
 
 /* A floating tensor in at least single precision, like the kernels' arithmetic. */
 bl_value widened(bl_value x);

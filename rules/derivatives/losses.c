@@ -29,7 +29,8 @@ static bl_value tangent_or_zeros(const op_call *c, const char *name) {
     return is_tracked(c, name) ? tangent(c, name) : bl_zeros_like(arg(c, name));
 }
 
-/* It is linear in the gap and in `grad_output`. libtorch's formula writes into a missing tangent. */
+/* It is linear in the gap and in `grad_output`. libtorch's formula writes into a missing tangent.
+ */
 static bl_value mse_backward_tangent(op_call *c) {
     bl_value grad = arg(c, "grad_output"), reduction = arg(c, "reduction");
     bl_value by_gap = bl_mse_loss_backward(grad, tangent_or_zeros(c, "self"),
@@ -42,7 +43,7 @@ static bl_value mse_backward_tangent(op_call *c) {
 }
 
 static bl_value reduced(bl_value losses, int64_t reduction) {
-    return reduction == REDUCE_NONE ? losses
+    return reduction == REDUCE_NONE   ? losses
            : reduction == REDUCE_MEAN ? bl_mean(losses)
                                       : bl_sum(losses);
 }

@@ -152,7 +152,8 @@ static bl_value scaled_k0_slope(op_call *c) {
 static bl_value scaled_k1_slope(op_call *c) {
     split x = hankel_split(argument(c), argument(c));
     bl_value k1 = bl_special_scaled_modified_bessel_k1(x.near);
-    bl_value near = bl_sub(k1, bl_addcdiv(bl_special_scaled_modified_bessel_k0(x.near), k1, x.near));
+    bl_value near =
+        bl_sub(k1, bl_addcdiv(bl_special_scaled_modified_bessel_k0(x.near), k1, x.near));
     return bl_where(x.is_far, hankel_slope(x.far, hankel_1, 1), near);
 }
 

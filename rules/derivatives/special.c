@@ -1,4 +1,5 @@
-/* Orthogonal polynomials, which libtorch takes for constants, and zeta and the incomplete gammas. */
+/* Orthogonal polynomials, which libtorch takes for constants, and zeta and the incomplete gammas.
+ */
 #include "kinds.h"
 
 #include "../common.h"

@@ -8,7 +8,8 @@
 #include <float.h>
 #include <math.h>
 
-/* A stencil has the offsets h, -h, 2h, -2h, 4h and -4h. A ladder is the centre and a few stencils. */
+/* A stencil has the offsets h, -h, 2h, -2h, 4h and -4h. A ladder is the centre and a few stencils.
+ */
 enum { STENCIL = 6, RUNGS = 4, LADDER = 1 + RUNGS * STENCIL, MAX_LADDERS = 3 };
 
 typedef struct estimate {
@@ -44,9 +45,9 @@ static const double *climb(const curve *c, bl_value sources, bl_value directions
     const op_record *looped = NULL;
     bl_scope scope = bl_enter();
     bl_value t = on_device_of(bl_tensor(BL_FLOAT64, BL_TUPLE(LADDER), offsets), bl_at(sources, 0));
-    bl_value y = bl_leave(
-        scope, vmap_watched(bl_fn(in_double_precision, (void *)c), BL_TUPLE(0, BL_NONE, BL_NONE),
-                            BL_RANDOMNESS_SAME, BL_TUPLE(t, sources, directions), &looped));
+    bl_value y = bl_leave(scope, vmap_watched(bl_fn(in_double_precision, (void *)c),
+                                              BL_TUPLE(0, BL_NONE, BL_NONE), BL_RANDOMNESS_SAME,
+                                              BL_TUPLE(t, sources, directions), &looped));
     if (bl_failed(y))
         return NULL;
     *width = (size_t)bl_size(y, 1);
@@ -92,7 +93,8 @@ static estimate best_of(estimate (*all)[2], int count, int order) {
 }
 
 reference reference_at(const curve *c, bl_value sources, bl_value directions, extent moved) {
-    /* A function's features are about 1 wide, or as wide as its argument is far from 0 or from 1. */
+    /* A function's features are about 1 wide, or as wide as its argument is far from 0 or from 1.
+     */
     double scales[MAX_LADDERS] = {1, moved.least_nonzero, moved.most};
     bool wanted[MAX_LADDERS] = {true, moved.least_nonzero < 1.0 / 64, moved.most > 16};
     const double *ladders[MAX_LADDERS] = {NULL};

@@ -5,7 +5,8 @@
 #include "coverage/trackers/batching/curve.h"
 
 /* Of the weighted sum of the curve's results. Index 0 is the first order, and 1 the second. An
- * error is large where the function has a kink at that order, and infinite where it has no value. */
+ * error is large where the function has a kink at that order, and infinite where it has no value.
+ */
 typedef struct reference {
     double slope[2], error[2];
     double size[2]; /* the sum of the magnitudes of the slope's terms */

@@ -11,8 +11,6 @@
 #include <batchlift/ops.h>
 #include <float.h>
 #include <math.h>
-#include <stdio.h> //DEBUG
-#include <stdlib.h> //DEBUG
 
 /* A slope may be off by a part of the size of its terms, and by what rounding the value costs. */
 #define RELATIVE 1e-3
@@ -199,8 +197,9 @@ static bl_value weighted_sum(bl_value args, void *c) {
 static void check_mode(const curve *c, derivative_mode mode, const site *sites, size_t count,
                        bl_value args, const char *where, verdict *v) {
     const op_record *looped = NULL;
-    bl_value slopes = vmap_watched(derivative_in(mode, bl_fn(weighted_sum, (void *)c)),
-                                   BL_TUPLE(BL_NONE, 0, BL_NONE), BL_RANDOMNESS_SAME, args, &looped);
+    bl_value slopes =
+        vmap_watched(derivative_in(mode, bl_fn(weighted_sum, (void *)c)),
+                     BL_TUPLE(BL_NONE, 0, BL_NONE), BL_RANDOMNESS_SAME, args, &looped);
     double got[POINTS];
     bl_value read = bl_read(slopes, BL_FLOAT64, got, count);
     if (bl_failed(read)) {
@@ -214,10 +213,9 @@ static void check_mode(const curve *c, derivative_mode mode, const site *sites, 
             continue;
         if (isfinite(found) && fabs(found - wanted) <= s->tolerance[order]) {
             verdict_add(v, OUTCOME_PASSED, "", "");
-        } else if ((getenv("ALLP") || v->outcome < OUTCOME_DIFFERS) && slopes_add_up(c, s, order)) {
+        } else if (v->outcome < OUTCOME_DIFFERS && slopes_add_up(c, s, order)) {
             bl_value cause = format_string("at %s, %s has %.6g and finite differences %.6g",
                                            s->point->name, mode_keys[mode], found, wanted);
-            if (getenv("ALLP")) { FILE *f = fopen(getenv("ALLP"), "a"); fprintf(f, "@%s|%s|%s|%d|%.4g|%.4g\n", c->sample->op->name, where, s->point->name, mode, found, wanted); fclose(f); } //DEBUG
             verdict_add(v, OUTCOME_DIFFERS, where, bl_as_string(cause));
         }
     }

@@ -10,8 +10,8 @@
 #define DERIVATIVE_COLUMN(key, title) {key, title, true, {"checked"}, .optional = true}
 
 const char *const mode_keys[MODES + 1] = {
-    "forward",         "reverse",         "forward_forward",
-    "forward_reverse", "reverse_forward", "reverse_reverse", "special_points",
+    "forward",         "reverse",         "forward_forward", "forward_reverse",
+    "reverse_forward", "reverse_reverse", "special_points",
 };
 
 /* Each of an op's forms follows it: abs, abs.out, abs_; and a private op is next to its kin. */
