@@ -31,7 +31,7 @@ void write_help(FILE *file) {
         "  --only REGEX           only the rows whose name matches, as in '^(add|sub)'\n"
         "  --ops FILE             only the ops named in FILE ('-' for standard input)\n"
         "  --diff OLD.json        list what was gained and lost since an earlier JSON report\n"
-        "  --derivatives          also check the four second orders of forward and reverse mode\n"
+        "  --derivatives          also check second derivatives, and all at special points\n"
         "  --no-derivatives       check batching alone\n"
         "  --device DEVICE        run the checks there, as in 'cuda' (default: cpu)\n"
         "  --samples FOLDER       use these samples in place of the tool's own\n"

@@ -195,7 +195,7 @@ def test_the_hessian_of_a_squared_error_takes_a_weight_for_each_example():
     torch.testing.assert_close(got, torch.arange(3.0)[:, None, None] * torch.eye(2))
 
 
-# The table in docs/derivative-rules.md: (function, point, gradient).
+# The table in docs/special-points.md: (function, point, gradient).
 KINKS = {
     "abs": (lambda x: x.abs().sum(), [0], [0]),
     "relu": (lambda x: x.relu().sum(), [0], [0]),
