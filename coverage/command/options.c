@@ -32,6 +32,7 @@ void write_help(FILE *file) {
         "  --ops FILE             only the ops named in FILE ('-' for standard input)\n"
         "  --diff OLD.json        list what was gained and lost since an earlier JSON report\n"
         "  --derivatives          also check second derivatives, and all at special points\n"
+        "  --no-special-points    with --derivatives, leave the special points out\n"
         "  --no-derivatives       check batching alone\n"
         "  --device DEVICE        run the checks there, as in 'cuda' (default: cpu)\n"
         "  --samples FOLDER       use these samples in place of the tool's own\n"
@@ -87,6 +88,7 @@ static bl_value take_option(int code, const char *typed, options *o) {
         {'c', .flag = &o->switched},
         {'2', .flag = &o->settings.second_order},
         {'0', .flag = &o->settings.no_derivatives},
+        {'p', .flag = &o->settings.no_special_points},
         {'v', .flag = &o->verbose},
         {'h', .flag = &o->help},
         {'V', .flag = &o->version},
@@ -141,6 +143,7 @@ bl_value options_parse(int argc, char **argv, options *o) {
         {"ignore-composites", no_argument, NULL, 'c'},
         {"derivatives", no_argument, NULL, '2'},
         {"no-derivatives", no_argument, NULL, '0'},
+        {"no-special-points", no_argument, NULL, 'p'},
         {"verbose", no_argument, NULL, 'v'},
         {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'V'},

@@ -56,7 +56,7 @@ typedef enum derivative_mode {
 extern const char *const mode_keys[MODES + 1];
 
 /* Compares the first `count` modes, under vmap, with finite differences; a verdict for each.
- * All the modes together are also checked at special points, which takes one more verdict. */
-void check_op_derivatives(const op_record *op, int count, verdict *verdicts);
+ * With `special`, all the modes are also checked at special points, for one more verdict. */
+void check_op_derivatives(const op_record *op, int count, bool special, verdict *verdicts);
 
 #endif

@@ -31,9 +31,10 @@ typedef struct total {
 
 typedef struct tracker_settings {
     job_settings jobs;
-    bool second_order;   /* --derivatives */
-    bool no_derivatives; /* --no-derivatives */
-    const char *models;  /* --models */
+    bool second_order;      /* --derivatives */
+    bool no_derivatives;    /* --no-derivatives */
+    bool no_special_points; /* --no-special-points */
+    const char *models;     /* --models */
 } tracker_settings;
 
 typedef struct report report;

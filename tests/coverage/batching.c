@@ -319,10 +319,20 @@ TEST(derivatives_answer_to_finite_differences) {
         ck_assert_str_eq(cell_text(row_named(r, "ones_like"), modes[i]), "none");
         ck_assert_str_eq(cell_text(row_named(r, "detach"), modes[i]), "differs");
     }
+    ck_assert_str_eq(cell_text(row_named(r, "tanh"), "special_points"), "checked");
+    ck_assert_str_eq(cell_text(row_named(r, "argmax"), "special_points"), "none");
     /* Its gradient passes straight through the rounding, on purpose. */
     ck_assert_str_eq(cell_text(row_named(r, "fake_quantize_per_tensor_affine"), "reverse"),
                      "differs");
     ck_assert_uint_eq(json_array_size(r->failures), 0);
+}
+
+TEST(special_points_can_be_left_out) {
+    assert_ok(load_sample_text("[{'ops': ['tanh'], 'args': {'self': 'f32[3]'}}]"));
+    const report *r = batching_report(
+        "^tanh$", &(tracker_settings){.second_order = true, .no_special_points = true});
+    ck_assert_str_eq(cell_text(row_named(r, "tanh"), "reverse_reverse"), "checked");
+    ck_assert_str_eq(cell_text(row_named(r, "tanh"), "special_points"), "");
 }
 
 static bl_value undefined_at_zero(batch_call *c) {

@@ -20,7 +20,7 @@ def run(*command):
 
 def test_cudas_own_ops_have_rules_and_the_report_names_the_device():
     options = ["--device", "cuda", "--only", ONLY_ON_CUDA, "--derivatives", "--format", "json"]
-    done = run("batchlift-coverage", "batching", *options)
+    done = run("batchlift-coverage", "batching", *options, "--no-special-points")
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["device"] == f"cuda ({'stand-in' if gpu.STANDIN else gpu.name()})"

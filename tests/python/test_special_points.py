@@ -3,15 +3,15 @@
 import itertools
 import math
 
+import batchlift as bl
 import mpmath as mp
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import special
 
-import batchlift as bl
-
 MODES = [bl.jacfwd, bl.jacrev]
+ORDERS = list(itertools.product(MODES, MODES))
 DTYPES = {torch.float32: 1e-3, torch.float64: 1e-9}
 
 NEAR = [1e-12, 1e-4, 0.02, 0.4, 0.6, 0.97, 1.1, 3.3]
@@ -140,7 +140,11 @@ SEVERAL = {
     "atan2": (lambda x: torch.atan2(*x), mp.atan2, [[0, 2], [3e25, 1e25], [1e-15, -3e-15]]),
     "pow": (lambda x: torch.pow(*x), mp.power, [[2, 0], [1e-10, 0], [3, 1], [1, 2]]),
     "polar": (lambda x: torch.polar(*x).imag, lambda r, a: r * mp.sin(a), [[0, 1], [-2, 1]]),
-    "renorm": (lambda x: x[None].renorm(2, 0, 1).square().sum(), lambda a, b: a * a + b * b, [[0, 0]]),
+    "renorm": (
+        lambda x: x[None].renorm(2, 0, 1).square().sum(),
+        lambda a, b: a * a + b * b,
+        [[0, 0]],
+    ),
     "norm": (
         lambda x: torch.linalg.vector_norm(x, 2.5),
         lambda *xs: sum(abs(x) ** 2.5 for x in xs) ** (1 / mp.mpf(2.5)),
@@ -169,7 +173,7 @@ def test_gradients_and_hessians_in_every_order_of_modes(name):
                 torch.testing.assert_close(outer(inner(ours))(x), hessian, rtol=1e-4, atol=floor)
 
 
-@pytest.mark.parametrize("outer, inner", itertools.product(MODES, MODES))
+@pytest.mark.parametrize("outer, inner", ORDERS)
 def test_integer_powers_are_polynomials_at_zero(outer, inner):
     def polynomial(x):
         return (x ** torch.arange(4)).sum()
@@ -178,7 +182,7 @@ def test_integer_powers_are_polynomials_at_zero(outer, inner):
     assert bl.vmap(outer(inner(polynomial)))(xs).tolist() == [2, 2, -4]
 
 
-@pytest.mark.parametrize("outer, inner", itertools.product(MODES, MODES))
+@pytest.mark.parametrize("outer, inner", ORDERS)
 def test_masked_terms_of_a_running_log_sum_have_no_slope(outer, inner):
     def last(x):
         return x.logcumsumexp(0)[-1]

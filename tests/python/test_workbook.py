@@ -110,6 +110,7 @@ def assert_lists(sheet, rows):
         ["batching", *SOME_OPS],
         ["batching", *SOME_OPS, "--ignore-composites", "--no-derivatives"],
         ["batching", "--only", "^tanh$", "--derivatives", "--verbose"],
+        ["batching", "--only", "^tanh$", "--derivatives", "--no-special-points"],
         ["derivatives", "--only", "^(A|Send)"],
         ["export", *SOME_OPS],
         ["export-reference", "--only", "^[a-e]"],

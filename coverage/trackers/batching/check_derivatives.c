@@ -155,7 +155,7 @@ static bool varies_untracked(curve *c, bl_value results, uint64_t constant) {
     return fabs(found.slope[0]) > found.error[0];
 }
 
-static void check_sample(const sample *s, int count, verdict *verdicts) {
+static void check_sample(const sample *s, int count, bool special, verdict *verdicts) {
     job_note(bl_as_string(format_string("%s, derivatives", s->where)));
     curve c = {.sample = s};
     uint64_t constant = 0;
@@ -170,7 +170,7 @@ static void check_sample(const sample *s, int count, verdict *verdicts) {
     } else if (c.varied) {
         c.mapped = UINT64_MAX;
         check_curve(&c, s->where, count, verdicts);
-        if (count == MODES)
+        if (special)
             check_special_points(&c, verdicts);
         /* As for per-example gradients: one input is mapped, and the weights are shared. */
         c.mapped = 1;
@@ -185,7 +185,7 @@ static void check_sample(const sample *s, int count, verdict *verdicts) {
     }
 }
 
-void check_op_derivatives(const op_record *op, int count, verdict *verdicts) {
+void check_op_derivatives(const op_record *op, int count, bool special, verdict *verdicts) {
     for (int i = 0; i < op->param_count; i++) {
         if (is_out_param(&op->params[i])) { /* libtorch never differentiates these */
             add_to_all(count, verdicts, OUTCOME_UNAVAILABLE, "", "");
@@ -195,7 +195,7 @@ void check_op_derivatives(const op_record *op, int count, verdict *verdicts) {
     sample s;
     for (size_t i = 0; sample_at(op, i, &s); i++) {
         bl_scope scope = bl_enter();
-        check_sample(&s, count, verdicts);
+        check_sample(&s, count, special, verdicts);
         bl_leave(scope, BL_NONE);
     }
 }

@@ -42,6 +42,7 @@ static bl_value list_ops(json_t *rows) {
 typedef struct checking {
     json_t *rows, *failures;
     int modes;
+    bool special_points;
 } checking;
 
 typedef struct op_verdicts {
@@ -78,7 +79,9 @@ static void check_row(size_t index, void *result, void *context) {
     found->batching_done = true;
     outcome batching = found->batching.outcome;
     if (run->modes > 0 && (batching == OUTCOME_PASSED || batching == OUTCOME_LOOPED))
-        check_op_derivatives(op, run->modes, found->derivatives);
+        check_op_derivatives(op, run->modes, run->special_points, found->derivatives);
+    if (run->special_points && found->derivatives[MODE_REVERSE].outcome == OUTCOME_UNAVAILABLE)
+        found->derivatives[SPECIAL_POINTS].outcome = OUTCOME_UNAVAILABLE;
 }
 
 static const char *state_of_passed(const op_record *op) {
@@ -161,6 +164,7 @@ static bl_value check_ops(json_t *rows, const tracker_settings *settings, json_t
     checking run = {rows, failures, settings->second_order ? MODES : FIRST_ORDER_MODES};
     if (settings->no_derivatives)
         run.modes = 0;
+    run.special_points = run.modes == MODES && !settings->no_special_points;
     job_list jobs = {
         "Checking ops", json_array_size(rows), sizeof(op_verdicts), check_row, fill_row, &run};
     return jobs_run(&jobs, &settings->jobs);
