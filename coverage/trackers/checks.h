@@ -48,10 +48,15 @@ typedef enum derivative_mode {
     MODE_REVERSE_FORWARD,
     MODE_REVERSE_REVERSE,
     MODES,
-    FIRST_ORDER_MODES = MODE_FORWARD_FORWARD
+    FIRST_ORDER_MODES = MODE_FORWARD_FORWARD,
+    SPECIAL_POINTS = MODES /* where the verdict on them all at special points goes */
 } derivative_mode;
 
-/* Compares the first `count` modes, under vmap, with finite differences; a verdict for each. */
-void check_op_derivatives(const op_record *op, int count, verdict *verdicts);
+/* The modes' names, and then that of SPECIAL_POINTS. */
+extern const char *const mode_keys[MODES + 1];
+
+/* Compares the first `count` modes, under vmap, with finite differences; a verdict for each.
+ * With `special`, all the modes are also checked at special points, for one more verdict. */
+void check_op_derivatives(const op_record *op, int count, bool special, verdict *verdicts);
 
 #endif

@@ -9,9 +9,9 @@
 
 #define DERIVATIVE_COLUMN(key, title) {key, title, true, {"checked"}, .optional = true}
 
-static const char *const mode_keys[MODES] = {
-    "forward",         "reverse",         "forward_forward",
-    "forward_reverse", "reverse_forward", "reverse_reverse",
+const char *const mode_keys[MODES + 1] = {
+    "forward",         "reverse",         "forward_forward", "forward_reverse",
+    "reverse_forward", "reverse_reverse", "special_points",
 };
 
 /* Each of an op's forms follows it: abs, abs.out, abs_; and a private op is next to its kin. */
@@ -42,10 +42,11 @@ static bl_value list_ops(json_t *rows) {
 typedef struct checking {
     json_t *rows, *failures;
     int modes;
+    bool special_points;
 } checking;
 
 typedef struct op_verdicts {
-    verdict batching, derivatives[MODES];
+    verdict batching, derivatives[MODES + 1];
     bool batching_done;
 } op_verdicts;
 
@@ -73,7 +74,9 @@ static void check_row(size_t index, void *result, void *context) {
     found->batching_done = true;
     outcome batching = found->batching.outcome;
     if (run->modes > 0 && (batching == OUTCOME_PASSED || batching == OUTCOME_LOOPED))
-        check_op_derivatives(op, run->modes, found->derivatives);
+        check_op_derivatives(op, run->modes, run->special_points, found->derivatives);
+    if (run->special_points && found->derivatives[MODE_REVERSE].outcome == OUTCOME_UNAVAILABLE)
+        found->derivatives[SPECIAL_POINTS].outcome = OUTCOME_UNAVAILABLE;
 }
 
 static const char *state_of_passed(const op_record *op) {
@@ -122,7 +125,7 @@ static void fill_derivatives(const checking *run, const op_record *op, const ver
                              json_t *row) {
     bl_value notes = bl_string("");
     const char *last_cause = "";
-    for (int mode = 0; mode < run->modes; mode++) {
+    for (int mode = 0; mode <= SPECIAL_POINTS; mode++) {
         const verdict *v = &verdicts[mode];
         if (v->outcome != OUTCOME_UNTRIED)
             set_text(row, mode_keys[mode],
@@ -156,6 +159,7 @@ static bl_value check_ops(json_t *rows, const tracker_settings *settings, json_t
     checking run = {rows, failures, settings->second_order ? MODES : FIRST_ORDER_MODES};
     if (settings->no_derivatives)
         run.modes = 0;
+    run.special_points = run.modes == MODES && !settings->no_special_points;
     job_list jobs = {
         "Checking ops", json_array_size(rows), sizeof(op_verdicts), check_row, fill_row, &run};
     return jobs_run(&jobs, &settings->jobs);
@@ -179,6 +183,7 @@ const tracker batching_tracker = {
             DERIVATIVE_COLUMN("forward_reverse", "Forward of Reverse"),
             DERIVATIVE_COLUMN("reverse_forward", "Reverse of Forward"),
             DERIVATIVE_COLUMN("reverse_reverse", "Reverse of Reverse"),
+            DERIVATIVE_COLUMN("special_points", "Special Points"),
             {"reason", "Reason"},
             {"derivative_reason", "Derivative Reason", .optional = true, .verbose = true},
         },
