@@ -18,6 +18,10 @@ bool collect_garbage(int effort) {
     return hooks && hooks->collect_garbage(effort);
 }
 
+bool bl_host_is_transforming_(void) {
+    return level_current() != NULL;
+}
+
 bool bl_host_is_recording_(void) {
     return current_recording() != NULL;
 }

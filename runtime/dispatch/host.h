@@ -18,7 +18,13 @@ typedef struct host_hooks {
 /* `hooks` must last until they are replaced. NULL removes them. */
 BL_API void bl_host_set_hooks_(const host_hooks *hooks);
 
-/* Whether the ops of this thread are being recorded. */
+/* None if libtorch's own autograd can differentiate the tree `outputs` by the tree `inputs` here,
+ * or else an error that names `what`. `inputs` is none for a pass to all leaves, and empty for a
+ * hook on `outputs`. */
+BL_API bl_value bl_host_check_autograd_(const char *what, bl_value outputs, bl_value inputs);
+
+/* Whether a transform is running on this thread, and whether its ops are being recorded. */
+BL_API bool bl_host_is_transforming_(void);
 BL_API bool bl_host_is_recording_(void);
 
 /* Tells this thread's recording, if any, that the function depends on more than it can see. */

@@ -4,6 +4,7 @@
  * made it, so a backward pass from it would find no gradients and a hook on it would never run.
  */
 #include "dispatch/dispatch.h"
+#include "dispatch/host.h"
 #include "value/tensor.h"
 #include "value/tree.h"
 
@@ -49,9 +50,7 @@ static bl_value check_output(const char *what, bl_value output, bl_value inputs)
                : BL_NONE;
 }
 
-bl_value bl_check_autograd(const char *what, bl_value outputs, bl_value inputs) {
-    if (!what)
-        return fail("bl_check_autograd needs the name of what is checked");
+bl_value bl_host_check_autograd_(const char *what, bl_value outputs, bl_value inputs) {
     TRY(outputs = bl_tree_leaves(outputs));
     TRY(inputs = is_none(inputs) ? inputs : bl_tree_leaves(inputs));
     for (size_t i = 0; i < item_count(outputs); i++)

@@ -5,6 +5,7 @@
 #include "collectives/ranks.h"
 #include "compile/cache.h"
 #include "dispatch/dispatch.h"
+#include "dispatch/host.h"
 #include "factors/outliers.h"
 #include "value/tree.h"
 #include "vmap/chunks.h"
@@ -297,6 +298,8 @@ static bl_value try_way(const batch *b, bl_value way) {
 static bl_value run_batch(bl_value state, const batch *b) {
     bl_value settings = UNPACK(clipper, state).settings, cache = UNPACK(clipper, state).cache;
     const level *current = level_current();
+    if (bl_as_int(b->settings.record_each_call))
+        bl_host_note_unseen_("the function clips with record_each_call");
     /* A graph has lost what other transforms need to know, such as where a gradient was stopped. */
     if (current ? !current->type->records || current->parent : !shim_thread_is_ordinary())
         return sum_chunks(b, way_with(settings, BL_NONE));
@@ -307,13 +310,14 @@ static bl_value run_batch(bl_value state, const batch *b) {
     TRY(signature_read(&key, add_kind_of_example, b->args));
     bl_value way = cache_find(cache, &key), obstacle = BL_NONE;
     const recipe *known = recipe_of(UNPACK(clip_way, way).recipe);
-    bool fresh = is_none(way) ||
-                 (known && (bl_as_int(b->settings.record_each_call) || !recipe_is_current(known)));
+    bool each_call = bl_as_int(b->settings.record_each_call);
+    bool fresh = is_none(way) || (known && (each_call || !recipe_is_current(known)));
     if (fresh) {
+        graph_trust earlier = known ? known->trust : (graph_trust){0};
         bl_scope scope = bl_enter();
-        bl_value made = bl_leave(scope, recipe_new(b->settings.loss,
-                                                   run_unseen(first_example, (void *)&b->args),
-                                                   known ? &known->trust : &(graph_trust){0}));
+        bl_value example = run_unseen(first_example, (void *)&b->args);
+        bl_value made =
+            bl_leave(scope, recipe_new(b->settings.loss, example, each_call ? NULL : &earlier));
         obstacle = bl_failed(made) ? made : BL_NONE;
         way = way_with(settings, bl_failed(made) ? BL_NONE : made);
     }

@@ -2,6 +2,8 @@
  * divided by its largest element, so that neither its squares nor its weight leave the range. */
 #include "factors/outliers.h"
 
+#include "dispatch/host.h"
+
 #include <batchlift/ops.h>
 #include <math.h>
 
@@ -54,6 +56,7 @@ bl_value add_outliers(bl_value pieces, bl_value params, bl_value ordinary, doubl
     TRY(examples);
     TRY(sums);
     for (int64_t i = 0; i < bl_size(examples, 0); i++) {
+        TRY(check_interrupt());
         bl_scope scope = bl_enter();
         bl_value example = bl_select(bl_select(examples, 0, i), 0, 0);
         TRY(bl_leave(scope, bl_failed(example) ? example : add_outlier(&job, bl_as_int(example))));

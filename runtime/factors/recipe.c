@@ -148,10 +148,24 @@ static bl_value cut_at_factors(recipe *self, graph *g) {
     return count_example_bytes(self, g);
 }
 
+/* The loss has the parameters only as tensors of a derivative that has ended, which no later call
+ * can use. Recurrent layers keep such a list. */
+static bool keeps_only_parameters(const graph *g) {
+    for (size_t i = 0; i < g->value_count; i++) {
+        const graph_value *value = g->values[i];
+        if (value->is_kept &&
+            (value->origin != FROM_INPUT || value->index >= item_count(g->outputs)))
+            return false;
+    }
+    return g->doubts.kept == KEPT_ARGUMENTS;
+}
+
 bl_value recipe_new(bl_value loss, bl_value args, const graph_trust *earlier) {
     bl_value recorded = record_example(loss, args);
     TRY(recorded);
     graph *g = graph_of(recorded);
+    if (keeps_only_parameters(g))
+        g->doubts.kept = KEPT_NOTHING;
     /* What a loss keeps for no later use would be of no use under vmap either. */
     graph_trust trust = earlier ? *earlier : (graph_trust){0};
     if (earlier || !is_none(g->obstacle))

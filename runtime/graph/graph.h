@@ -73,6 +73,7 @@ typedef struct graph_value {
     bl_value tensor;  /* a capture or a constant */
     graph_node *node; /* NULL unless FROM_NODE */
     size_t index;     /* in the node's results, or among the leaves of the arguments */
+    bool is_kept;     /* an input or a capture that the function held on to */
     bool is_borrowed; /* a capture over the host's memory, such as a NumPy array's */
     size_t uses;      /* by nodes, outputs and writes, as of the last graph_prune */
     /* How it lay in memory when it was recorded. */

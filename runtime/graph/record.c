@@ -47,9 +47,10 @@ static bl_value wrap_tracked(recorder *self, bl_value inner, const track *known)
     cell_of(wrapper)->tag = (intptr_t)known;
     if (is_none(known->root->outside))
         return wrapper;
-    if (!grow_array((void *)&self->outside_cells, self->outside_cell_count, sizeof(cell *)))
+    if (!grow_array(&self->outside_cells, self->outside_cell_count, sizeof(outside_cell)))
         return OUT_OF_MEMORY;
-    self->outside_cells[self->outside_cell_count++] = cell_retain(cell_of(wrapper));
+    self->outside_cells[self->outside_cell_count++] =
+        (outside_cell){cell_retain(cell_of(wrapper)), known->root->first};
     return wrapper;
 }
 
@@ -60,6 +61,12 @@ static bl_value wrap_outside(recorder *self, bl_value tensor, bl_value ref) {
     root->outside = value_retain(self->building ? tensor : root->outside);
     root->next_outside = self->outside;
     self->outside = root;
+    while (self->outside_id_count <= root->first->id) {
+        if (!grow_array((void *)&self->outside_by_id, self->outside_id_count, sizeof(track *)))
+            return OUT_OF_MEMORY;
+        self->outside_by_id[self->outside_id_count++] = NULL;
+    }
+    self->outside_by_id[root->first->id] = root;
     return wrap_tracked(self, tensor, root);
 }
 
@@ -68,9 +75,8 @@ static bl_value capture(bl_value leaf, void *context) {
     if (!is_tensor(leaf) || track_of(self, leaf) || meta_of(leaf).wrapped_number)
         return leaf;
     const graph_value *known = graph_value_of(self->g, leaf);
-    for (const track *root = self->outside; known && root; root = root->next_outside)
-        if (root->first == known)
-            return wrap_tracked(self, leaf, root);
+    if (known && known->id < self->outside_id_count && self->outside_by_id[known->id])
+        return wrap_tracked(self, leaf, self->outside_by_id[known->id]);
     if (shim_is_ordinary(tensor_of(leaf)))
         return wrap_outside(self, leaf, graph_capture(self->g, leaf, FROM_CAPTURE));
     graph_obstruct(self->g, format_string("%s is not an ordinary dense tensor", describe(leaf)));
@@ -398,6 +404,7 @@ static void close_recorder(recorder *self, bool undo) {
     track *tracks = self->tracks;
     self->g = NULL;
     allocations_unwatch();
+    memory_free((void *)self->outside_by_id);
     level_retain(&self->base);
     level_close(&self->base);
     for (track *next; tracks; tracks = next) {

@@ -20,6 +20,12 @@ typedef struct track {
     struct track *next, *next_outside;
 } track;
 
+/* The cell, retained, of a wrapper that shows an input or a capture. */
+typedef struct outside_cell {
+    cell *wrapped;
+    graph_value *root;
+} outside_cell;
+
 typedef struct recorder {
     union {
         level base;
@@ -28,8 +34,9 @@ typedef struct recorder {
     graph_purpose purpose;
     graph *g;                /* NULL once the level has closed */
     track *tracks, *outside; /* all of them, and the roots from outside */
-    cell **outside_cells;    /* retained: of all wrappers that show a tensor from outside */
-    size_t outside_cell_count;
+    track **outside_by_id;   /* the latter again, by their first value's id; NULL in between */
+    outside_cell *outside_cells;
+    size_t outside_id_count, outside_cell_count;
     size_t allocation_mark;
     bool building, has_drawn;
     atomic_bool was_read;

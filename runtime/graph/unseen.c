@@ -76,7 +76,7 @@ static kept_tensors find_kept(const recorder *self) {
     if ((size_t)self->base.references > 1 + self->outside_cell_count)
         return KEPT_COMPUTED;
     for (size_t i = 0; i < self->outside_cell_count; i++)
-        if (self->outside_cells[i]->references > 1)
+        if (self->outside_cells[i].wrapped->references > 1)
             return KEPT_ARGUMENTS;
     return KEPT_NOTHING;
 }
@@ -87,13 +87,15 @@ void gather_doubts(recorder *self, graph *g) {
         effort++;
     g->doubts = (graph_doubts){find_kept(self), self->told.met_leftover, self->told.has_host_data,
                                value_retain(self->told.unseen)};
+    for (size_t i = 0; i < self->outside_cell_count; i++)
+        self->outside_cells[i].root->is_kept |= self->outside_cells[i].wrapped->references > 1;
     release_outside_cells(self);
     settle_captures(self, g);
 }
 
 void release_outside_cells(recorder *self) {
     while (self->outside_cell_count > 0)
-        cell_release(self->outside_cells[--self->outside_cell_count]);
-    memory_free((void *)self->outside_cells);
+        cell_release(self->outside_cells[--self->outside_cell_count].wrapped);
+    memory_free(self->outside_cells);
     self->outside_cells = NULL;
 }

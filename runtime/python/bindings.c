@@ -179,7 +179,7 @@ BINDING(axis_broadcast) {
 }
 
 BINDING(check_autograd) {
-    return bl_check_autograd(TEXT(0), ARG(1), ARG(2));
+    return bl_host_check_autograd_(TEXT(0), ARG(1), ARG(2));
 }
 
 BINDING(repr) {

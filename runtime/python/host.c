@@ -8,6 +8,8 @@
  */
 #include "module.h"
 
+#include "dispatch/host.h"
+
 static PyMethodDef *apply_method;
 static PyCFunction own_method;
 static PyObject *apply_hook;
@@ -65,7 +67,7 @@ static int diverted_set_hooks(PyObject *tensor, PyObject *hooks, void *closure) 
     bool refused = false;
     if (own_callbacks > 0 && hooks != Py_None) {
         bl_scope scope = bl_enter();
-        bl_value outcome = bl_check_autograd("register_hook", to_value(tensor), BL_EMPTY);
+        bl_value outcome = bl_host_check_autograd_("register_hook", to_value(tensor), BL_EMPTY);
         refused = bl_failed(outcome);
         if (refused && !PyErr_Occurred())
             raise_error(outcome);
@@ -98,7 +100,7 @@ static bool replace_names(void) {
 
 PyObject *host_in_transform(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
-    return PyBool_FromLong(own_callbacks > 0);
+    return PyBool_FromLong(bl_host_is_transforming_());
 }
 
 PyObject *host_apply(PyObject *module, PyObject *args) {

@@ -4,7 +4,7 @@
 static PyMethodDef methods[] = {
     {"set_hooks", host_set_hooks, METH_VARARGS, "Sets what PyTorch's functions are diverted to."},
     {"host_apply", host_apply, METH_VARARGS, "PyTorch's own autograd.Function.apply."},
-    {"in_transform", host_in_transform, METH_NOARGS, "Whether this thread is in a callback."},
+    {"in_transform", host_in_transform, METH_NOARGS, "Whether a transform is running here."},
     {NULL},
 };
 

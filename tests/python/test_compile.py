@@ -36,10 +36,10 @@ def test_keywords_lists_and_literals_are_replayed():
         return [torch.tensor([1.0, 2.0]).mul_(xs[0]) * scale]
 
     compiled = bl.compile(f)
-    for x, scale in [(1.0, 2), (3.0, 2), (3.0, 5)]:
+    for x, scale in [(1.0, 2), (3.0, 2), (4.0, 2), (3.0, 5)]:
         expected = [torch.tensor([1.0, 2.0]) * x * scale]
         assert_close(compiled([torch.tensor(x)], scale=scale), expected)
-    assert calls == [2, 5]
+    assert calls == [2, 2, 5]  # a second recording shows that the literal is a constant
 
 
 @pytest.mark.parametrize("read", [float, lambda t: t.tolist(), lambda t: float(t.numpy())])

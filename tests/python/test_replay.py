@@ -267,6 +267,30 @@ def test_subclasses_keep_their_behaviour_and_their_class():
             assert f(x).item() == 1
 
 
+def test_clipping_keeps_an_arguments_subclass():
+    class Negated(torch.Tensor):
+        def sum(self):
+            return -super().sum()
+
+    f = bl.clipped_grad(lambda w, x: w.sum() * x.sum(), 1e9)
+    for x, expected in (torch.ones(2, 1), 2), (torch.ones(2, 1).as_subclass(Negated), -2):
+        assert f(torch.ones(1), x)[0].item() == expected
+
+
+def test_record_each_call_keeps_the_factors_and_holds_inside_compile():
+    scale = [1.0]
+
+    def loss(w, x):
+        return (w * x).sum() * (scale[0] + 0 * random.random())
+
+    clipped = bl.clipped_grad(loss, 1e9, record_each_call=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for f in clipped, bl.compile(clipped):
+            for scale[0] in (1.0, 1.0, 1.0, 5.0):
+                assert f(torch.ones(1), torch.ones(1, 1))[0].item() == scale[0]
+
+
 def test_an_op_that_is_defined_again():
     f = bl.compile(lambda x: torch.ops.replay_tests.scale(x))
     for factor in (2, 3):

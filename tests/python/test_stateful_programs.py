@@ -1,5 +1,6 @@
 """Random functions with state give the same results compiled as eagerly, call after call."""
 
+import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -117,6 +118,14 @@ def history(seed, transform):
         results.append(f(x))
         world.change(choose)
     return steps, (results, world.total, world.rebound * 1, torch.rand(1), world.generator.random())
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A recording that leaves tensors behind collects garbage, and torch has many objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.mark.parametrize("first", range(0, 300, 100))

@@ -94,11 +94,6 @@ BL_API bl_value bl_stop_gradient(bl_value tree);
  * libtorch's own requires_grad answers for the innermost transform only. False for other values. */
 BL_API bool bl_tracks_gradient(bl_value tensor);
 
-/* For a binding that exposes libtorch's own autograd: none if that can differentiate the tree
- * `outputs` by the tree `inputs` here, or else an error that names `what`. `inputs` is none for a
- * pass to all leaves, and empty for a hook on `outputs`. */
-BL_API bl_value bl_check_autograd(const char *what, bl_value outputs, bl_value inputs);
-
 /* From a tuple of trees of one structure, such as several models' parameters, the tree whose leaves
  * are theirs stacked along a new dim 0. */
 BL_API bl_value bl_stack_trees(bl_value trees);

@@ -246,7 +246,9 @@ def apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any
     if cls.__name__.startswith("GeneratedBackwardFor_"):
         return _native.host_apply(cls, args, kwargs)
     if cls is CheckpointFunction:
-        return _checkpoint.reentrant(*args)
+        if _native.in_transform():
+            return _checkpoint.reentrant(*args)
+        return _native.host_apply(cls, args, kwargs)
     ctx = _Context()
     has_setup = cls.setup_context is not Function.setup_context
     if has_setup or kwargs:

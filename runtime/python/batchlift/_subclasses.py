@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 
-def _changes_functions(leaf: Any) -> bool:
+def changes_functions(leaf: Any) -> bool:
     """A class with __torch_dispatch__ needs nothing, since it is still there underneath."""
     cls = type(leaf)
     return (
@@ -26,12 +26,12 @@ def _any_changes_functions(tree: Any) -> bool:
     if cls in (tuple, list, dict):
         return any(map(_any_changes_functions, tree.values() if cls is dict else tree))
     if isinstance(tree, torch.Tensor):
-        return _changes_functions(tree)
-    return any(map(_changes_functions, pytree.tree_leaves(tree)))
+        return changes_functions(tree)
+    return any(map(changes_functions, pytree.tree_leaves(tree)))
 
 
 def _like(given: Any, received: Any) -> Any:
-    if type(received) is not torch.Tensor or not _changes_functions(given):
+    if type(received) is not torch.Tensor or not changes_functions(given):
         return received
     restored = received.as_subclass(type(given))
     vars(restored).update(vars(given))

@@ -19,8 +19,9 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from . import _native
-from ._bridge import Bridge
+from ._bridge import Bridge, transformed
 from ._reachable import reachable_from
+from ._subclasses import changes_functions
 
 is_recording = _native.functions["is_recording"]
 note_unseen = _native.functions["note_unseen"]
@@ -137,19 +138,36 @@ class Watched:
         return result
 
 
+class _SubclassError(Exception):
+    pass
+
+
+class _PlainTensors(Bridge):
+    def lower_object(self, leaf: Any) -> Any:
+        if changes_functions(leaf):
+            raise _SubclassError
+        return leaf
+
+
 def lasting(name: str, func: Callable[..., Any], *options: Any) -> Callable[..., Any]:
     """`func` under the binding `name`, whose function keeps recordings of it between calls."""
     if not callable(func):
         raise TypeError(f"{name} takes a function, not {type(func).__name__}")
-    bridge, watched = Bridge(), Watched(func)
-    callback = bridge.callback(watched)
+    bridge, watched = _PlainTensors(), Watched(func)
+    callback = Bridge().callback(watched)
     # The library holds `func` weakly, so that the garbage collector sees all that keeps it alive.
     weak = weakref.proxy(callback)
     handle = _native.functions[name](lambda *args: weak(*Watched.unlabelled(args)), *options)
 
     @functools.wraps(func, updated=())
     def call(*args: Any) -> Any:
-        return bridge.lift(handle(*watched.labelled(bridge.lower(args))))
+        try:
+            lowered = bridge.lower(args)
+        except _SubclassError:  # its attributes may change unseen, so no recording is kept
+            lowered = None
+        if lowered is None:
+            return transformed(name, func, *options)(*args)
+        return bridge.lift(handle(*watched.labelled(lowered)))
 
     vars(call)["_callback"] = callback
     return call
