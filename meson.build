@@ -81,19 +81,11 @@ cuda_option = get_option('cuda').require(
 )
 # libtorch_cuda registers its kernels when it is loaded, and a linker would drop it as unused.
 cuda_link_args = []
-cuda_cpp_args = []
 if cuda_option.allowed()
     cuda_link_args = ['-Wl,--push-state,--no-as-needed', torch_lib / 'libtorch_cuda.so']
     cuda_link_args += [torch_lib / 'libc10_cuda.so', '-Wl,--pop-state']
-    located = run_command(find_program('packaging/locate_cuda.py'), torch_root, check: true)
-    foreach folder : located.stdout().strip().splitlines()
-        tried = ['-isystem' + folder, '-DBATCHLIFT_CUDA_GRAPHS']
-        if cuda_cpp_args == [] and cpp.check_header('cuda_runtime_api.h', args: tried)
-            cuda_cpp_args = tried
-        endif
-    endforeach
 endif
-summary({'CUDA kernels': cuda_link_args != [], 'CUDA graphs': cuda_cpp_args != []}, bool_yn: true)
+summary('CUDA kernels', cuda_link_args != [], bool_yn: true)
 
 torch_dep = declare_dependency(
     dependencies: [cpp.find_library('torch_cpu', dirs: torch_lib), cpp.find_library('c10', dirs: torch_lib)],

@@ -2,10 +2,10 @@
 
 #include "coverage/command/jobs.h"
 
-#include "aten/cuda.h"
 #include "value/tensor.h"
 
 #include <batchlift/ops.h>
+#include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -58,9 +58,9 @@ static void look_at_device(size_t index, void *result, void *unused) {
     if (!found->usable) {
         const char *cause = bl_message(tensor);
         snprintf(found->text, sizeof found->text, "%.*s", (int)strcspn(cause, "\n"), cause);
-    } else if (meta.device_type == SHIM_CUDA) {
-        const char *model = shim_gpu_model(meta.device_index);
-        snprintf(found->text, sizeof found->text, " (%s)", model ? model : "stand-in");
+    } else if (meta.device_type == SHIM_CUDA &&
+               !dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD)) {
+        snprintf(found->text, sizeof found->text, " (stand-in)");
     }
 }
 

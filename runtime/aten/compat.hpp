@@ -51,28 +51,6 @@ inline bool copies_for_data(const c10::TensorImpl &source, const c10::VariableVe
     return !LIBTORCH_BEFORE(15) && &counter != &source.version_counter();
 }
 
-// From 2.9 on, the first way to ask throws once the user has set the precision the new way.
-inline bool products_use_tf32() {
-#if LIBTORCH_BEFORE(9)
-    return at::globalContext().allowTF32CuBLAS();
-#elif LIBTORCH_BEFORE(10)
-    return at::globalContext().float32Precision("cuda", "matmul") == "tf32";
-#else
-    return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-           at::Float32Precision::TF32;
-#endif
-}
-
-inline bool convolutions_use_tf32() {
-#if LIBTORCH_BEFORE(9)
-    return at::globalContext().allowTF32CuDNN();
-#elif LIBTORCH_BEFORE(10)
-    return at::globalContext().allowTF32CuDNN("conv");
-#else
-    return at::globalContext().allowTF32CuDNN(at::Float32Op::CONV);
-#endif
-}
-
 using RangeWork = void (*)(int64_t begin, int64_t end, void *context);
 
 #if LIBTORCH_BEFORE(10)

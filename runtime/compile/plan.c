@@ -1,7 +1,6 @@
 /* Makes plans, and lists them. */
 #include "compile/plan.h"
 
-#include "compile/cuda_graph.h"
 #include "compile/steps.h"
 #include "value/text.h"
 
@@ -22,7 +21,6 @@ static void free_plan(void *payload) {
     value_release(p->result_like);
     value_release(p->result_leaves);
     value_release(p->interpreted);
-    value_release(p->cuda_graph);
     memory_free((void *)p->steps);
     memory_free(p->buffers);
     memory_free(p->outputs);
@@ -97,7 +95,6 @@ bl_value plan_new(bl_value recorded) {
         if (returns_view_of_written(g))
             return fail("the function returns a view of a tensor that it writes to");
         p->interpreted = value_retain(recorded);
-        TRY(p->cuda_graph = value_retain(cuda_graph_new(recorded)));
     }
     for (size_t i = 0; i < COUNT_OF(passes) && !p->failed && is_none(p->interpreted); i++)
         passes[i](p);
@@ -145,8 +142,7 @@ static void put_step(text *out, const plan *p, const step *s) {
 bl_value plan_text(bl_value object) {
     const plan *p = plan_of(object);
     if (!is_none(p->interpreted))
-        return format_string("replayed %s:\n%s",
-                             cuda_graph_is_captured(p->cuda_graph) ? "as a CUDA graph" : "op by op",
+        return format_string("replayed op by op:\n%s",
                              bl_as_string(graph_text(graph_of(p->interpreted))));
     text out = {0};
     text_add(&out, "%zu steps, %zu bytes of temporaries, %s kernels", p->step_count, arena_size(p),

@@ -2,7 +2,6 @@
 #include "compile/plan.h"
 
 #include "aten/direct.h"
-#include "compile/cuda_graph.h"
 #include "compile/steps.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/host.h"
@@ -232,7 +231,7 @@ static bl_value run_request(void *context) {
     if (!is_none(p->interpreted)) {
         const graph *g = graph_of(p->interpreted);
         bl_value args = tree_unflatten(g->inputs, bl_tuple(asked->count, asked->leaves));
-        return is_none(p->cuda_graph) ? graph_run(g, args) : cuda_graph_run(p->cuda_graph, args);
+        return graph_run(g, args);
     }
     replay run = {p, asked->leaves, memory_new(p->buffer_count, sizeof(memory)),
                   .committed = &asked->committed};

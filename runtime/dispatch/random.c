@@ -11,10 +11,6 @@ static bl_value named_argument(const op_record *op, const bl_value *args, const 
     return index < 0 ? BL_NONE : args[index];
 }
 
-bool random_uses_default(const op_record *op, const bl_value *args) {
-    return is_none(named_argument(op, args, "generator"));
-}
-
 bl_value random_mark(const op_record *op, const bl_value *args) {
     bl_value generator = named_argument(op, args, "generator");
     bl_value device = named_argument(op, args, "device");

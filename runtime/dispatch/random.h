@@ -4,9 +4,6 @@
 
 #include "ops/catalog.h"
 
-/* Whether a call draws from its device's default generator. */
-bool random_uses_default(const op_record *op, const bl_value *args);
-
 /* Where the generator that this call would draw from stands now. */
 bl_value random_mark(const op_record *op, const bl_value *args);
 

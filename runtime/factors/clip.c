@@ -1,5 +1,4 @@
 /* clipped_grad and grad_norms: takes the batch in chunks, by a recipe where there can be one. */
-#include "aten/cuda.h"
 #include "aten/direct.h"
 #include "autodiff/arguments.h"
 #include "collectives/ranks.h"
@@ -18,8 +17,8 @@
 #include <math.h>
 
 /* A chunk's memory. It is more for a large model, since each chunk also passes over all parameters.
- * A GPU needs large chunks to keep it busy, so there one may take a share of the whole. */
-enum { CHUNK_BYTES = 32 << 20, CHUNK_BYTES_PER_PARAM_BYTE = 8, CHUNKS_PER_GPU = 32 };
+ * A GPU needs large chunks to keep it busy, so there one may take more. */
+enum { CPU_CHUNK_BYTES = 32 << 20, GPU_CHUNK_BYTES = 512 << 20, CHUNK_BYTES_PER_PARAM_BYTE = 8 };
 
 /* The rounding error of a sum grows with the number of terms that are added in turn. So chunks are
  * limited, and the sum of a run of them goes to a total in double precision. */
@@ -180,14 +179,13 @@ static int64_t chunk_size_for(const batch *b, const recipe *how) {
     for (size_t i = 0; i < item_count(b->params); i++)
         param_bytes +=
             (double)bl_numel(items_of(b->params)[i]) * (double)dtype_size(items_of(b->params)[i]);
-    double room = fmax(CHUNK_BYTES, CHUNK_BYTES_PER_PARAM_BYTE * param_bytes);
-    shim_meta first = meta_of(items_of(b->params)[0]);
-    if (first.device_type == SHIM_CUDA)
-        room = fmax(room, (double)shim_gpu_memory(first.device_index) / CHUNKS_PER_GPU);
+    bool on_cpu = meta_of(items_of(b->params)[0]).device_type == SHIM_CPU;
+    double room =
+        fmax(on_cpu ? CPU_CHUNK_BYTES : GPU_CHUNK_BYTES, CHUNK_BYTES_PER_PARAM_BYTE * param_bytes);
     double most = (double)bl_as_int(b->settings.chunk_size);
     if (most == 0)
         most = fmin(fmax(1, floor(room / (how ? how->example_bytes + 1 : param_bytes))),
-                    first.device_type == SHIM_CPU ? MOST_IN_CPU_CHUNK : MOST_IN_GPU_CHUNK);
+                    on_cpu ? MOST_IN_CPU_CHUNK : MOST_IN_GPU_CHUNK);
     if (bl_as_int(b->settings.randomness) == BL_RANDOMNESS_SAME && (!how || how->draws))
         return b->size;
     return (int64_t)fmin(most, (double)b->size);

@@ -150,12 +150,6 @@ bl_value graph_simplify(graph *g);
  * recording or graph_extend. A guard that does not hold is an error. */
 bl_value graph_run(const graph *g, bl_value args);
 
-/* The same in two parts. `later` flags the nodes of the second, whose results no other node takes.
- * graph_start gives the tensors that are still needed, from which graph_finish can go on any number
- * of times. */
-bl_value graph_start(const graph *g, bl_value args, const bool *later);
-bl_value graph_finish(const graph *g, bl_value progress, const bool *later);
-
 /* One step of it: the flat tuple of a node's results, given bound arguments with real tensors. */
 bl_value graph_run_node(const graph_node *node, const bl_value *args);
 

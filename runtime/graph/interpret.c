@@ -107,27 +107,15 @@ static bl_value look_up_output(bl_value leaf, void *context) {
     return look_up(leaf, context);
 }
 
-/* Runs the nodes whose flag in `later` is `wanted`; all of them if `later` is NULL. */
-static bl_value run_nodes(interpreter *run, const bool *later, bool wanted) {
+static bl_value run_graph(interpreter *run, bl_value args) {
+    const graph *g = run->g;
+    TRY(define(run, bl_tree_leaves(g->inputs), tree_leaves_like(g->inputs, args, "the arguments")));
     /* The graph grows meanwhile if it is itself being extended. */
-    for (size_t i = 0, count = run->g->node_count; i < count; i++) {
-        if (later && later[i] != wanted)
-            continue;
+    for (size_t i = 0, count = g->node_count; i < count; i++) {
         TRY(check_interrupt());
         bl_scope scope = bl_enter();
-        TRY(bl_leave(scope, run_node(run, run->g->nodes[i])));
+        TRY(bl_leave(scope, run_node(run, g->nodes[i])));
     }
-    return BL_NONE;
-}
-
-static bl_value take_arguments(interpreter *run, bl_value args) {
-    const graph *g = run->g;
-    return define(run, bl_tree_leaves(g->inputs),
-                  tree_leaves_like(g->inputs, args, "the arguments"));
-}
-
-static bl_value give_results(interpreter *run) {
-    const graph *g = run->g;
     bl_value outputs = tree_map(g->outputs, look_up_output, run);
     for (size_t i = 0; i < g->write_count; i++)
         TRY(bl_copy_(look_up(g->writes[i].target->ref, run),
@@ -135,9 +123,7 @@ static bl_value give_results(interpreter *run) {
     return outputs;
 }
 
-typedef bl_value (*interpretation)(interpreter *run, bl_value given, const bool *later);
-
-static bl_value interpret(const graph *g, interpretation work, bl_value given, const bool *later) {
+bl_value graph_run(const graph *g, bl_value args) {
     if (!is_none(g->obstacle))
         return fail("the graph is incomplete: %s", bl_as_string(g->obstacle));
     bl_scope scope = bl_enter();
@@ -147,41 +133,8 @@ static bl_value interpret(const graph *g, interpretation work, bl_value given, c
         return bl_leave(scope, OUT_OF_MEMORY);
     for (size_t i = 0; i < count; i++)
         run.uses_left[i] = g->values[i]->uses;
-    bl_value outputs = work(&run, given, later);
+    bl_value outputs = run_graph(&run, args);
     for (size_t i = 0; i < count; i++)
         value_release(run.tensors[i]);
     return bl_leave(scope, outputs);
-}
-
-static bl_value run_whole(interpreter *run, bl_value args, const bool *unused) {
-    (void)unused;
-    TRY(take_arguments(run, args));
-    TRY(run_nodes(run, NULL, false));
-    return give_results(run);
-}
-
-static bl_value run_first_part(interpreter *run, bl_value args, const bool *later) {
-    TRY(take_arguments(run, args));
-    TRY(run_nodes(run, later, false));
-    return bl_tuple(run->g->value_count, run->tensors);
-}
-
-static bl_value run_later_part(interpreter *run, bl_value progress, const bool *later) {
-    TRY(progress);
-    for (size_t i = 0; i < item_count(progress); i++)
-        run->tensors[i] = value_retain(items_of(progress)[i]);
-    TRY(run_nodes(run, later, true));
-    return give_results(run);
-}
-
-bl_value graph_run(const graph *g, bl_value args) {
-    return interpret(g, run_whole, args, NULL);
-}
-
-bl_value graph_start(const graph *g, bl_value args, const bool *later) {
-    return interpret(g, run_first_part, args, later);
-}
-
-bl_value graph_finish(const graph *g, bl_value progress, const bool *later) {
-    return interpret(g, run_later_part, progress, later);
 }

@@ -10,7 +10,3 @@ def pytest_report_header():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-# The stand-in has no CUDA graphs, nor streams.
-collect_ignore = ["test_graphs.py"] if gpu.STANDIN else []

@@ -12,6 +12,8 @@ ONLY_ON_CUDA = (
     "|_scaled_dot_product_(flash|efficient|cudnn)_attention(_backward)?$)"
 )
 
+LABEL = "cuda (stand-in)" if gpu.STANDIN else "cuda"
+
 
 def run(*command):
     preload = {"LD_PRELOAD": gpu.STANDIN} if gpu.STANDIN else {}
@@ -23,7 +25,7 @@ def test_cudas_own_ops_have_rules_and_the_report_names_the_device():
     done = run("batchlift-coverage", "batching", *options, "--no-special-points")
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    assert report["device"] == f"cuda ({'stand-in' if gpu.STANDIN else gpu.name()})"
+    assert report["device"] == LABEL
     rows = [row for row in report["ops"] if not row["name"].endswith(".out")]
     assert len(rows) == 26
     assert [(row["name"], row["reason"]) for row in rows if not row["implemented"]] == []
@@ -34,7 +36,7 @@ def test_cudas_own_ops_have_rules_and_the_report_names_the_device():
 
 def test_the_summary_names_the_device():
     done = run("batchlift-coverage", "--device", "cuda", "--only", "^abs$")
-    assert f"cuda ({'stand-in' if gpu.STANDIN else gpu.name()})" in done.stdout
+    assert LABEL in done.stdout
 
 
 def test_a_device_that_is_not_there_is_an_error():
