@@ -5,7 +5,7 @@
  * transformed function takes (params, the batch's arguments...), mapped on dim 0. A norm is the
  * 2-norm over all of `params`, in float64 if one of them has that precision, otherwise in float32.
  *
- * `loss` is recorded once for each combination of an example's shapes and then replayed, as by
+ * `loss` is recorded for each combination of an example's shapes and then replayed, as by
  * bl_compile: whatever it looks at besides tensors' elements counts only then. The host's autograd
  * does not see the results; Batchlift's transforms do.
  */
