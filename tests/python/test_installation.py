@@ -52,6 +52,7 @@ def test_the_library_exports_the_listed_symbols(prefix, library):
     assert sorted(exported.split()) == listed, "after adding a function, run scripts/exports"
     # mpi.h is the header of another library.
     paths = [path for path in prefix.glob("include/batchlift/*.h") if path.name != "mpi.h"]
+    paths.append(ROOT / "runtime/dispatch/host.h")  # for the Python module, and not installed
     headers = "".join(path.read_text() for path in paths)
     assert sorted(re.findall(r"^BL_API [^(]*\b(bl_\w+)\(", headers, re.MULTILINE)) == listed
 
