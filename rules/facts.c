@@ -93,6 +93,7 @@ static const fact_entry by_op[] = {
     {"_fused_sdp_choice",       {READS_METADATA}},
 
     {"detach",               {DETACHES}},
+    {"_has_compatible_shallow_copy_type", {REBINDS}}, /* it comes before x.data = y */
     {"lift_fresh",           {ADOPTS_FRESH}},
     {"*attention*.*",        {GIVES_SIZES}},
     {"convolution_backward", {SKIPS_UNWANTED}},

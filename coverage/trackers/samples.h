@@ -1,4 +1,5 @@
-/* Samples: small calls of ops, as docs/internals/samples.md describes them. Failures are error values. */
+/* Samples: small calls of ops, as docs/internals/samples.md describes them. Failures are error
+ * values. */
 #ifndef COVERAGE_TRACKERS_SAMPLES_H
 #define COVERAGE_TRACKERS_SAMPLES_H
 

@@ -92,6 +92,19 @@ unsigned checked_register_hook(const at::impl::VariableHooksInterface &self,
     return own_register_hook(self, tensor, std::move(hook));
 }
 
+void (*own_set_data)(const at::impl::VariableHooksInterface &, const at::TensorBase &,
+                     const at::TensorBase &);
+
+// A plain tensor would take over a wrapper's dispatch keys without becoming one.
+void checked_set_data(const at::impl::VariableHooksInterface &self, const at::TensorBase &tensor,
+                      const at::TensorBase &data) {
+    TORCH_CHECK(!data.defined() ||
+                    !shim_payload(reinterpret_cast<shim_tensor *>(data.unsafeGetTensorImpl())),
+                "a tensor from inside a transform cannot become another tensor's data. Use copy_, "
+                "and run a lazy module once before transforming it");
+    own_set_data(self, tensor, data);
+}
+
 // The engine is given edges, of which only a leaf's leads back to its tensor. That suffices, since
 // wrappers without a graph are leaves.
 autograd::variable_list checked_execute(autograd::Engine &self, const autograd::edge_list &roots,
@@ -111,6 +124,8 @@ autograd::variable_list checked_execute(autograd::Engine &self, const autograd::
 void shim::divert_autograd() {
     divert(*at::impl::GetVariableHooks(), &at::impl::VariableHooksInterface::_register_hook,
            checked_register_hook, own_register_hook);
+    divert(*at::impl::GetVariableHooks(), &at::impl::VariableHooksInterface::set_data,
+           checked_set_data, own_set_data);
     divert(autograd::Engine::get_default_engine(), &autograd::Engine::execute, checked_execute,
            own_execute);
 }

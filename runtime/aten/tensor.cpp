@@ -12,7 +12,16 @@ namespace {
 
 thread_local std::string last_message;
 thread_local shim_failure last_failure;
-thread_local std::exception_ptr host_exception; // the host must get this very one
+
+// The host must get this very one. It is never destroyed, since Python may be gone by then.
+std::exception_ptr &host_exception() {
+    thread_local union Lasting {
+        std::exception_ptr exception;
+        Lasting() : exception() {}
+        ~Lasting() {}
+    } lasting;
+    return lasting.exception;
+}
 
 bool is_dtype(int code) {
     return code >= 0 && code < static_cast<int>(c10::ScalarType::Undefined);
@@ -42,19 +51,25 @@ void shim::record_current_exception() noexcept {
         shim_set_error(error.what_without_backtrace(), SHIM_OUT_OF_MEMORY);
     } catch (const c10::Error &error) {
         shim_set_error(error.what_without_backtrace(), SHIM_RUNTIME_ERROR);
+    } catch (const std::runtime_error &error) {
+        shim_set_error(error.what(), SHIM_RUNTIME_ERROR);
+    } catch (const std::logic_error &error) {
+        shim_set_error(error.what(), SHIM_RUNTIME_ERROR);
+    } catch (const std::bad_alloc &error) {
+        shim_set_error(error.what(), SHIM_RUNTIME_ERROR);
     } catch (const std::exception &error) {
-        if (*error.what())
-            return shim_set_error(error.what(), SHIM_RUNTIME_ERROR);
-        host_exception = std::current_exception();
-        shim_set_error("code that libtorch called raised an exception", SHIM_HOST_EXCEPTION);
+        host_exception() = std::current_exception();
+        shim_set_error(*error.what() ? error.what()
+                                     : "code that libtorch called raised an exception",
+                       SHIM_HOST_EXCEPTION);
     } catch (...) {
         shim_set_error("libtorch threw an unknown exception", SHIM_RUNTIME_ERROR);
     }
 }
 
 void shim::throw_recorded() {
-    if (last_failure == SHIM_HOST_EXCEPTION && host_exception)
-        std::rethrow_exception(std::exchange(host_exception, nullptr));
+    if (last_failure == SHIM_HOST_EXCEPTION && host_exception())
+        std::rethrow_exception(std::exchange(host_exception(), nullptr));
     switch (last_failure) {
     case SHIM_INDEX_ERROR:
         C10_THROW_ERROR(IndexError, last_message);

@@ -262,6 +262,7 @@ bl_value plan_run(bl_value object, size_t count, const bl_value *leaves, bool *m
     /* Guards come before any draw. Another failure may be a draw's doing, which a new one would
      * hide. */
     *missed = bl_failed(result) && !asked.committed &&
+              failure_class(result) != SHIM_HOST_EXCEPTION &&
               (!asked.plan->draws || failure_class(result) == SHIM_GUARD_FAILED);
     return result;
 }

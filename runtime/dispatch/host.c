@@ -38,3 +38,25 @@ void bl_host_note_read_(void) {
     if (modes.excluded != intercepting.excluded)
         bl_host_note_unseen_("the function reads a tensor's elements on the host");
 }
+
+typedef struct failing_level {
+    level base;
+    bl_value error;
+} failing_level;
+
+static bl_value fail_op(level *self, const op_record *op, const bl_value *args) {
+    (void)op, (void)args;
+    return value_hold(((failing_level *)self)->error);
+}
+
+bl_value bl_host_rethrow_(bl_value outcome, bl_callback run_any_op) {
+    static const level_type failing_type = {.name = "a call", .run = fail_op};
+    if (!bl_failed(outcome) || failure_class(outcome) != SHIM_HOST_EXCEPTION)
+        return outcome;
+    level *base;
+    TRY(level_open(&failing_type, sizeof(failing_level), &base));
+    ((failing_level *)base)->error = outcome;
+    bl_value thrown = run_any_op(BL_EMPTY, NULL);
+    level_close(base);
+    return bl_failed(thrown) ? thrown : outcome;
+}

@@ -6,7 +6,7 @@
 #ifndef DISPATCH_HOST_H
 #define DISPATCH_HOST_H
 
-#include <batchlift/value.h>
+#include <batchlift/function.h>
 
 typedef struct host_hooks {
     /* None, or the error with which the thread's call must end, as after Ctrl-C. */
@@ -32,6 +32,11 @@ BL_API void bl_host_note_unseen_(const char *reason);
 
 /* Comes before the host reads a tensor's element, which libtorch may keep from the dispatcher. */
 BL_API void bl_host_note_read_(void);
+
+/* An error may stand for an exception of the host's that libtorch threw, which only libtorch's
+ * binding can give back. This then calls `run_any_op`, whose op throws it again, and gives that
+ * call's result. Any other value is returned as it is. */
+BL_API bl_value bl_host_rethrow_(bl_value outcome, bl_callback run_any_op);
 
 /* Long work calls this between its steps. It is cheap. Returns none or an error. */
 bl_value check_interrupt(void);

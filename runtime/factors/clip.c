@@ -322,7 +322,8 @@ static bl_value run_batch(bl_value state, const batch *b) {
     bl_value result = try_way(b, way);
     /* The loss may have read a value that has changed since, or that differs between examples. If
      * it is the arguments that are wrong, this also gives the error in the loss's own terms. */
-    if (bl_failed(result) && recipe_of(UNPACK(clip_way, way).recipe)) {
+    if (bl_failed(result) && failure_class(result) != SHIM_HOST_EXCEPTION &&
+        recipe_of(UNPACK(clip_way, way).recipe)) {
         obstacle = result;
         result = try_way(b, way = way_with(settings, BL_NONE));
     }

@@ -23,7 +23,7 @@ typedef struct call_frame {
 } call_frame;
 
 static _Thread_local call_frame *innermost;
-static PyObject *error_class;
+static PyObject *error_class, *torch_empty;
 
 static PyObject *take_exception(void) {
     PyObject *type, *exception, *traceback;
@@ -129,6 +129,11 @@ bl_value call_python(PyObject *callable, bl_value args) {
     return value;
 }
 
+static bl_value make_empty_tensor(bl_value args, void *unused) {
+    (void)args, (void)unused;
+    return call_python(torch_empty, BL_TUPLE(0));
+}
+
 PyObject *call_library(bl_value f, PyObject *args) {
     call_frame frame = {innermost};
     innermost = &frame;
@@ -137,7 +142,7 @@ PyObject *call_library(bl_value f, PyObject *args) {
     PyObject *result = NULL;
     if (!bl_failed(arguments)) {
         PyThreadState *state = PyEval_SaveThread();
-        bl_value value = bl_apply(f, arguments);
+        bl_value value = bl_host_rethrow_(bl_apply(f, arguments), make_empty_tensor);
         PyEval_RestoreThread(state);
         PyObject *pending = frame.interrupt ? frame.interrupt : frame.warning;
         /* Python code that libtorch called, such as a hook, leaves its exception pending. */
@@ -183,6 +188,11 @@ bool call_start(PyObject *module) {
                         : NULL;
     Py_XDECREF(bases);
     if (!error_class || PyModule_AddObjectRef(module, "Error", error_class) < 0)
+        return false;
+    PyObject *torch = PyImport_ImportModule("torch");
+    torch_empty = torch ? PyObject_GetAttrString(torch, "empty") : NULL;
+    Py_XDECREF(torch);
+    if (!torch_empty)
         return false;
     static const host_hooks hooks = {check_signals, collect_generation};
     bl_host_set_hooks_(&hooks);

@@ -1,5 +1,6 @@
 """A recording sees everything that a function depends on, or is not replayed."""
 
+import copy
 import gc
 import random
 import signal
@@ -236,6 +237,43 @@ def test_a_modules_tensors_may_be_replaced(record):
         assert f(torch.ones(1)).item() == scale
 
 
+@RECORDERS
+def test_submodules_and_hooks_may_be_replaced(record):
+    model, x = nn.Sequential(nn.Identity()), torch.ones(1)
+    f = record(model)
+    assert f(x).item() == f(x).item() == 1
+    model[0] = nn.Hardtanh(2, 3)
+    assert f(x).item() == f(x).item() == 2
+    with model[0].register_forward_hook(lambda module, args, y: y * 5):
+        assert f(x).item() == f(x).item() == 10
+    assert f(x).item() == 2
+
+
+def test_replacing_a_captures_data():
+    w = torch.zeros(1)
+
+    def count(x):
+        w.data = w.data + 1
+        return (x + w).sum()
+
+    f = bl.compile(count)
+    assert [f(torch.zeros(1)).item() for _ in range(3)] == [1, 2, 3]
+    with pytest.raises(RuntimeError, match="cannot become another tensor's data"):
+        bl.grad(lambda x: setattr(w, "data", x))(torch.zeros(1))
+    lazy = nn.LazyLinear(2)
+    with torch.no_grad():
+        assert_close(bl.compile(lazy)(torch.ones(3)), lazy(torch.ones(3)))
+
+
+def test_a_copy_of_a_model_has_its_own_compiled_method():
+    model = nn.Linear(1, 1, bias=False).requires_grad_(False)
+    model.fast = bl.compile(model.forward)
+    model.fast(torch.ones(1))
+    other = copy.deepcopy(model)
+    other.weight.fill_(7)
+    assert other.fast(torch.ones(1)).item() == 7
+
+
 def test_function_modes():
     class Doubling(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -368,6 +406,32 @@ def test_an_interrupt_arrives_and_leaves_no_mark(record, interrupt):
     with pytest.raises(interrupt):
         recorded(torch.ones(1))
     assert [recorded(torch.ones(1)).item() for _ in range(3)] == [2] * 3
+    assert len(calls) == 2
+
+
+RAISED = []
+
+
+@torch.library.custom_op("replay_tests::raising", mutates_args=())
+def raising(x: torch.Tensor) -> torch.Tensor:
+    if RAISED:
+        raise RAISED.pop()
+    return x * 2
+
+
+raising.register_vmap(lambda info, dims, x: (raising(x), dims[0]))
+
+
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+@RECORDERS
+def test_an_interrupt_arrives_from_inside_a_custom_op(record, interrupt):
+    calls = []
+    f = record(lambda x: calls.append(1) or raising(x))
+    for _ in range(3):
+        RAISED.append(interrupt)
+        with pytest.raises(interrupt):
+            f(torch.ones(1))
+        assert f(torch.ones(1)).item() == 2
     assert len(calls) == 2
 
 

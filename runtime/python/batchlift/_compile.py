@@ -43,7 +43,7 @@ class Compiled:
 
     def __init__(self, func: Callable[..., Any], cache_size: int) -> None:
         functools.update_wrapper(self, func, updated=())
-        self._func, self._watched = func, Watched(func)
+        self._func, self._watched, self._cache_size = func, Watched(func), cache_size
         self._arguments, self._results = _Arguments(), _Results()
         # The garbage collector cannot see through the library's function, so a strong reference
         # from there would never free a model that holds its own compiled method.
@@ -65,6 +65,10 @@ class Compiled:
         if lowered is None:
             return self._func(*args, **kwargs)
         return self._results.lift(self._handle(*lowered))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts without plans, which would hold the original's tensors."""
+        return Compiled, (self._func, self._cache_size)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:

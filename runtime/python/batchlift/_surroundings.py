@@ -27,7 +27,8 @@ is_recording = _native.functions["is_recording"]
 note_unseen = _native.functions["note_unseen"]
 
 _LABEL = "<state "
-_PATIENCE = 3  # calls in a row that find other tensors in a module
+_TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
+_PATIENCE = 3  # calls in a row that find something else in those
 _is_training = operator.attrgetter("training")
 
 
@@ -64,16 +65,16 @@ class _Modules(NamedTuple):
 
     modules: tuple[torch.nn.Module, ...] = ()
     first_flags: tuple[bool, ...] = ()  # `training` of each, when it was found
-    tables: tuple[dict[str, Any], ...] = ()  # of their parameters and buffers
+    tables: tuple[dict[str, Any], ...] = ()  # their _TABLES
     identities: list[int] = []  # noqa: RUF012
-    replacements: int = 0  # how many calls have found other tensors in the tables
+    replacements: int = 0  # how many calls have found something else in the tables
     streak: int = 0  # and how many in a row
 
     def including(self, found: list[torch.nn.Module]) -> "_Modules":
         known = set(map(id, self.modules))
         new = tuple(module for module in found if id(module) not in known)
-        both = (table for module in new for table in (module._parameters, module._buffers))
-        tables = tuple(table for table in both if isinstance(table, dict) and table)
+        every = (vars(module).get(name) for module in new for name in _TABLES)
+        tables = tuple(table for table in every if isinstance(table, dict))
         return self._replace(
             modules=self.modules + new,
             first_flags=self.first_flags + tuple(map(_is_training, new)),
@@ -127,7 +128,7 @@ class Watched:
         modules, generators = reachable_from(self._func)
         self._known = self._known.including(modules)
         if self._known.streak >= _PATIENCE:
-            note_unseen("a module's parameters or buffers are replaced between calls")
+            note_unseen("parts of a module are replaced between calls")
         if not all(_function_modes()):
             note_unseen("a torch function mode is active")
         generators += _global_generators()
