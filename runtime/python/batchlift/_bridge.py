@@ -33,9 +33,8 @@ def _identical(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(_identical, a, b))
-    return bool(a == b) and (
-        type(a) is str or type(a).__repr__ is object.__repr__ or repr(a) == repr(b)
-    )
+    kind: Any = type(a)
+    return bool(a == b) and (kind is str or kind.__repr__ is object.__repr__ or repr(a) == repr(b))
 
 
 class _Constant:

@@ -56,7 +56,7 @@ def _identities(tables: tuple[dict[str, Any], ...]) -> list[int]:
 
 def _function_modes() -> list[str]:
     """Each is the default device that it sets, or else empty."""
-    modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    modes = _get_current_function_mode_stack()
     return [str(mode.device) if type(mode) is DeviceContext else "" for mode in modes]
 
 
