@@ -82,9 +82,7 @@ using TensorHook = std::function<at::TensorBase(const at::TensorBase &)>;
 
 unsigned (*own_register_hook)(const at::impl::VariableHooksInterface &, const at::TensorBase &,
                               TensorHook);
-autograd::variable_list (*own_execute)(autograd::Engine &, const autograd::edge_list &,
-                                       const autograd::variable_list &, bool, bool, bool,
-                                       const autograd::edge_list &);
+shim::FunctionOf<decltype(&autograd::Engine::execute)> own_execute;
 
 unsigned checked_register_hook(const at::impl::VariableHooksInterface &self,
                                const at::TensorBase &tensor, TensorHook hook) {
@@ -107,16 +105,17 @@ void checked_set_data(const at::impl::VariableHooksInterface &self, const at::Te
 
 // The engine is given edges, of which only a leaf's leads back to its tensor. That suffices, since
 // wrappers without a graph are leaves.
+template <typename... Options>
 autograd::variable_list checked_execute(autograd::Engine &self, const autograd::edge_list &roots,
                                         const autograd::variable_list &seeds, bool keep,
                                         bool create_graph, bool accumulate,
-                                        const autograd::edge_list &inputs) {
+                                        const autograd::edge_list &inputs, Options... options) {
     for (const autograd::edge_list *edges : {&roots, &inputs})
         for (const autograd::Edge &edge : *edges)
             if (const auto *leaf = dynamic_cast<autograd::AccumulateGrad *>(edge.function.get()))
                 check_plain_use(accumulate ? "backward()" : "torch::autograd::grad", leaf->variable,
                                 false);
-    return own_execute(self, roots, seeds, keep, create_graph, accumulate, inputs);
+    return own_execute(self, roots, seeds, keep, create_graph, accumulate, inputs, options...);
 }
 
 } // namespace
