@@ -1,4 +1,5 @@
-/* Activations and softmax, with their backward ops. */
+/* Activations and softmax, with their backward ops. At NaN, a slope is that of libtorch's
+ * vectorised kernel. */
 #include "kinds.h"
 
 #include <math.h>
@@ -13,10 +14,6 @@ static bl_value times_gradient(const op_call *c, bl_value slope) {
     return bl_mul(arg(c, "grad_output"), slope);
 }
 
-static bl_value gradient_unless(const op_call *c, bl_value flat) {
-    return bl_where(flat, 0, arg(c, "grad_output"));
-}
-
 static bl_value relu(op_call *c) {
     bl_value x = operand(c, "self");
     return is_floating(input(c)) ? EMIT(c, "Relu", x) : EMIT(c, "Max", x, 0);
@@ -27,7 +24,7 @@ static bl_value threshold(op_call *c) {
 }
 
 static bl_value threshold_backward(op_call *c) {
-    return gradient_unless(c, bl_le(input(c), arg(c, "threshold")));
+    return bl_where(bl_le(input(c), arg(c, "threshold")), 0, arg(c, "grad_output"));
 }
 
 /* Runtimes approximate Sigmoid to the last place of 1, which leaves nothing of its lower tail. */
@@ -72,7 +69,7 @@ static bl_value elu_backward(op_call *c) {
     double depth = arg_float(c, "alpha") * arg_float(c, "scale");
     bl_value rest =
         arg_int(c, "is_result") ? bl_add(x, depth) : bl_mul(bl_exp(bl_mul(x, rate)), depth);
-    return times_gradient(c, bl_where(bl_le(x, 0), bl_mul(rest, rate), arg(c, "scale")));
+    return times_gradient(c, bl_where(bl_gt(x, 0), arg(c, "scale"), bl_mul(rest, rate)));
 }
 
 static bool gelu_is_exact(const op_call *c) {
@@ -142,8 +139,9 @@ static bl_value hardtanh(op_call *c) {
 }
 
 static bl_value hardtanh_backward(op_call *c) {
-    bl_value below = bl_le(input(c), arg(c, "min_val"));
-    return gradient_unless(c, bl_logical_or(below, bl_ge(input(c), arg(c, "max_val"))));
+    bl_value above = bl_gt(input(c), arg(c, "min_val"));
+    bl_value within = bl_logical_and(above, bl_lt(input(c), arg(c, "max_val")));
+    return bl_where(within, arg(c, "grad_output"), 0);
 }
 
 static bl_value hardsigmoid(op_call *c) {
@@ -159,16 +157,16 @@ static bl_value hardswish(op_call *c) {
 }
 
 static bl_value hardswish_backward(op_call *c) {
-    bl_value x = input(c), slope = bl_where(bl_lt(x, 3), bl_add(bl_div(x, 3), 0.5), 1);
+    bl_value x = input(c), slope = bl_where(bl_ge(x, 3), 1, bl_add(bl_div(x, 3), 0.5));
     return bl_where(bl_le(x, -3), 0, times_gradient(c, slope));
 }
 
-static bl_value is_shrunk(const op_call *c) {
-    return bl_le(bl_abs(input(c)), rounded_like(arg_float(c, "lambd"), input(c)));
+static double shrink_width(const op_call *c) {
+    return rounded_like(arg_float(c, "lambd"), input(c));
 }
 
 static bl_value hardshrink(op_call *c) {
-    return bl_where(is_shrunk(c), 0, input(c));
+    return bl_where(bl_le(bl_abs(input(c)), shrink_width(c)), 0, input(c));
 }
 
 static bl_value softshrink(op_call *c) {
@@ -176,7 +174,7 @@ static bl_value softshrink(op_call *c) {
 }
 
 static bl_value shrink_backward(op_call *c) {
-    return bl_where(is_shrunk(c), 0, c->args[0]);
+    return bl_where(bl_gt(bl_abs(input(c)), shrink_width(c)), c->args[0], 0);
 }
 
 static bl_value glu_backward(op_call *c) {

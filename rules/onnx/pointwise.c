@@ -1,6 +1,8 @@
 /* Sums, comparisons and other elementwise ops. */
 #include "kinds.h"
 
+#include "aten/abilities.h"
+
 #include <float.h>
 #include <math.h>
 #include <string.h>
@@ -37,10 +39,20 @@ static bl_value masked_fill(op_call *c) {
     return EMIT(c, "Where", arg(c, "mask"), operand(c, "value"), operand(c, "self"));
 }
 
+static bool has_bound(const op_call *c, const char *name) {
+    if (!is_given(c, name))
+        return false;
+    bl_value like = result_like(c, 0);
+    if (is_tensor(arg(c, name)) || is_floating(like) || dtype_size(like) == sizeof(int64_t) ||
+        !shim_is_able(SHIM_WIDE_BOUNDS))
+        return true;
+    return arg_float(c, name) == rounded_like(arg_float(c, name), like);
+}
+
 static bl_value clamp(op_call *c) {
     bl_value x = operand(c, "self");
-    x = is_given(c, "min") ? EMIT(c, "Max", x, operand(c, "min")) : x;
-    return is_given(c, "max") ? EMIT(c, "Min", x, operand(c, "max")) : x;
+    x = has_bound(c, "min") ? EMIT(c, "Max", x, operand(c, "min")) : x;
+    return has_bound(c, "max") ? EMIT(c, "Min", x, operand(c, "max")) : x;
 }
 
 static bl_value rounding(op_call *c) {

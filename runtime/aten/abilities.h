@@ -14,7 +14,10 @@ typedef enum shim_ability {
     SHIM_GROUPED_ATTENTION,
     /* The CPU's backward of embedding_bag, with scale_grad_by_freq, divides each row by its own
      * count. Without this it takes another row's. */
-    SHIM_BAG_FREQUENCIES
+    SHIM_BAG_FREQUENCIES,
+    /* clamp ignores a bound that lies beyond every integer of the dtype. Without this it refuses
+     * the bound, or wraps it around. */
+    SHIM_WIDE_BOUNDS
 } shim_ability;
 
 bool shim_is_able(shim_ability ability);

@@ -37,6 +37,8 @@ inline bool is_able(shim_ability ability) {
         return !LIBTORCH_BEFORE(9);
     case SHIM_BAG_FREQUENCIES:
         return !LIBTORCH_BEFORE(14);
+    case SHIM_WIDE_BOUNDS:
+        return !LIBTORCH_BEFORE(16);
     }
     return false;
 }

@@ -64,8 +64,8 @@ def square(x):
     return x * x
 
 def forks(x):
-    futures = [torch.jit.fork(square, x * i) for i in range(3)]
-    return torch.stack([torch.jit.wait(future) for future in futures]).sum()
+    futures = [torch.jit._fork(square, x * i) for i in range(3)]
+    return torch.stack([torch.jit._wait(future) for future in futures]).sum()
 """).forks
     compiled = batchlift.compile(lambda x: script(x))
     for x in *XS, *XS:

@@ -20,6 +20,8 @@ ACCIDENTS = {
     "_scaled_dot_product.*backward": {"tails", "shifted", "large"},  # what is left where p is 1
     "soft_margin_loss_backward": {"infinite"},  # inf / inf, where the slope has a limit
 }
+if torch.__version__ < "2.16":  # the elements after the last full vector get another slope
+    ACCIDENTS["(hardshrink|softshrink|hardtanh)_backward"] = {"nan"}
 UNORDERED_TIES = {"topk", "kthvalue"}
 
 
@@ -62,6 +64,8 @@ def test_samples_on_extreme_inputs(tmp_path, dtype, count, share):
     """Composite ops are left out: they are recorded as the others."""
     composites = {row["name"] for row in baseline("batching") if row["composite_ad"]}
     ops = {row["name"] for row in baseline("export") if row["exports"]} - composites
+    if dtype == "int64":  # libtorch 2.16 truncates beta to 0, and dies dividing by it
+        ops.remove("smooth_l1_loss_backward")
     subprocess.run(
         ["export-extremes", ROOT / "coverage/samples", tmp_path, dtype, str(count), *ops],
         check=True,

@@ -117,7 +117,9 @@ BINARY = {
     "smooth l1": partial(F.smooth_l1_loss, reduction="none"),
     "soft margin": partial(F.soft_margin_loss, reduction="none"),
 }
-WITH_NUMBER = named(torch, "add sub mul div floor_divide fmod remainder pow eq lt ge clamp_min")
+WITH_NUMBER = named(
+    torch, "add sub mul div floor_divide fmod remainder pow eq lt ge clamp_min clamp_max"
+)
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
@@ -130,7 +132,8 @@ def test_slopes_of_activations(faults, dtype):
     slopes = {name: slope(func) for name, func in ACTIVATIONS.items()}
     if dtype == torch.float64:
         del slopes["hardsigmoid"]  # libtorch's 1/6 is a float32
-    assert faults(slopes, special(dtype), cancelling=["gelu", "gelu tanh", "tanh"]) == {}
+    x = special(dtype).flip(0)  # so that NaN is in one of the kernels' full vectors
+    assert faults(slopes, x, cancelling=["gelu", "gelu tanh", "tanh"]) == {}
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
