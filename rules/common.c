@@ -1,5 +1,6 @@
 #include "common.h"
 
+#include "dispatch/host.h"
 #include "dispatch/level.h"
 
 #include <batchlift/ops.h>
@@ -11,6 +12,14 @@ bl_value require_all(bl_value condition, const char *message) {
     if (device != SHIM_CPU && device != SHIM_META)
         holds = bl_to(holds, "cpu", BL_BOOL);
     return bl__assert_async_msg(holds, message);
+}
+
+bl_value require_as_recorded(bl_value condition, const char *message) {
+    const recording_level *recording = current_recording();
+    if (recording && recording->replays_draws)
+        bl_host_note_unseen_(
+            "an op reads values after random numbers were drawn or a custom op ran");
+    return require_all(condition, message);
 }
 
 bool leaves_check_to_kernel(bl_value index) {

@@ -7,6 +7,10 @@
 /* Fails unless all of `condition` is true. On a GPU it waits for the answer. */
 bl_value require_all(bl_value condition, const char *message);
 
+/* The same for a condition on a number that the rule took from the elements at hand, such as a
+ * result's size. Other elements need another recording. */
+bl_value require_as_recorded(bl_value condition, const char *message);
+
 /* Fails unless all of `index` lies in 0..size-1. `what` names one index. */
 bl_value require_in_range(bl_value index, int64_t size, const char *what);
 

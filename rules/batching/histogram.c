@@ -13,8 +13,9 @@ static bl_value bincount(batch_call *c) {
     int64_t bins = bl_as_int(bl_at(expected_shape(c, 0), 0));
     bl_value needed = bl_clamp_min(bl_add_Tensor(bl_amax(places, 1), 1), arg(c, "minlength"));
     TRY(require_all(bl_ge_Scalar(places, 0), "bincount: the input must not be negative"));
-    TRY(require_all(bl_eq_Scalar(needed, bins), "bincount: the examples need different numbers of "
-                                                "bins; set minlength to the largest"));
+    TRY(require_as_recorded(bl_eq_Scalar(needed, bins),
+                            "bincount: the examples need different numbers of bins; "
+                            "set minlength to the largest"));
     bl_value weights = has_arg(c, "weights") ? batched(c, "weights") : bl_ones_like(places);
     return tally(places, cast(weights, expected_dtype(c, 0)), (dims){2, {c->size, bins}});
 }

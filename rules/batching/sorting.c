@@ -101,8 +101,8 @@ static bl_value unique(batch_call *c) {
     rows = sorts ? pick_rows(rows, order) : rows;
 
     bl_value runs = number_runs(rows);
-    TRY(require_all(bl_eq_Scalar(bl_select_int(runs, 1, -1), count - 1),
-                    "unique: the examples have different numbers of unique elements"));
+    TRY(require_as_recorded(bl_eq_Scalar(bl_select_int(runs, 1, -1), count - 1),
+                            "unique: the examples have different numbers of unique elements"));
     bl_value numbers = bl_arange_default(count + 1, BL_INT64, BL_NONE, bl_device_of(runs));
     bl_value starts = bl_searchsorted_Tensor(runs, bl_contiguous(expand_batch(c, numbers)));
     dims shape = sizes_of(slices);

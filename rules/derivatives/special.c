@@ -28,8 +28,8 @@ static bl_value polynomial(const op_call *c, step (*step_at)(double k)) {
     if (!(top <= MAX_DEGREE)) {
         return fail("a polynomial is differentiated up to degree %d", MAX_DEGREE);
     }
-    /* A recorded call may be replayed on other degrees. */
-    TRY(require_all(bl_le(degrees, top), "a degree exceeds the recorded ones"));
+    if (is_tensor(all))
+        TRY(require_as_recorded(bl_le(degrees, top), "a degree exceeds the recorded ones"));
     bl_value current = bl_ones_like(plain_result(c, 0));
     bl_value previous = bl_zeros_like(current);
     for (int k = 0; k + 1 <= top; k++) {

@@ -38,7 +38,7 @@ inline bool is_able(shim_ability ability) {
     case SHIM_BAG_FREQUENCIES:
         return !LIBTORCH_BEFORE(14);
     case SHIM_WIDE_BOUNDS:
-        return !LIBTORCH_BEFORE(16);
+        return !LIBTORCH_BEFORE(15);
     }
     return false;
 }

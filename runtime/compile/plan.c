@@ -91,6 +91,8 @@ bl_value plan_new(bl_value recorded) {
     p->kernels = chosen_kernels ? chosen_kernels : kernels_at(0);
     for (size_t i = 0; i < g->node_count; i++)
         p->draws |= g->nodes[i]->draws;
+    for (size_t i = 0; p->draws && !g->nodes[i]->draws; i++)
+        g->nodes[i]->early = g->nodes[i]->effect;
     if (!lower_graph(p, g)) {
         if (returns_view_of_written(g))
             return fail("the function returns a view of a tensor that it writes to");

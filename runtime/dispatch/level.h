@@ -58,6 +58,7 @@ typedef struct recording_level {
     atomic_bool was_bypassed; /* ops ran on its wrappers without coming to it */
     bool met_leftover;        /* an op took a wrapper that an earlier recording left behind */
     bool has_host_data;       /* a tensor was filled by the host, maybe otherwise next time */
+    bool replays_draws;       /* a replay that fails from here on cannot be taken back */
     bl_value unseen;          /* none, or a retained string: what else the function depends on */
 } recording_level;
 

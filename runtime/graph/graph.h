@@ -55,6 +55,7 @@ typedef struct graph_node {
     bool draws;      /* it takes random numbers, or is a custom op: running it twice would show */
     bool guard;      /* the graph holds only while it gives the recorded numbers and shapes */
     bool effect;     /* it stays even if unused: it draws, guards, or checks its arguments */
+    bool early;      /* an effect that comes before a plan's draws, so its failure is a guard's */
     bool is_view;    /* when recorded, its result shared memory with args[0] */
     bl_value args[]; /* bound, with refs for tensors */
 } graph_node;

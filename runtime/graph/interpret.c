@@ -47,7 +47,10 @@ bl_value graph_run_node(const graph_node *node, const bl_value *given) {
                 node->written >> i & 1 ? copy_tensors(given[i], "preserve_format") : given[i]);
     if (op_is(op, COUNTS_IN_MEMORY) && (!meta_of(args[0]).contiguous || meta_of(args[0]).offset))
         TRY(args[0] = bl_clone(args[0], "contiguous_format"));
-    return flat_results(op, node->written, args, dispatch(op, args));
+    bl_value result = dispatch(op, args);
+    if (bl_failed(result) && node->early)
+        return with_failure_class(result, SHIM_GUARD_FAILED);
+    return flat_results(op, node->written, args, result);
 }
 
 typedef struct interpreter {

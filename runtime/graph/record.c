@@ -144,6 +144,7 @@ static bl_value add_node(recorder *self, const op_record *op, const bl_value *re
     node->effect =
         node->guard || node->draws || item_count(results) == 0 || op_is(op, CHECKS_INDICES);
     self->has_drawn |= node->draws;
+    self->told.replays_draws = self->has_drawn && self->purpose == FOR_REPLAY;
     /* Drawing again whenever the guard fails would favour the recorded outcome. */
     if (node->guard && self->has_drawn)
         graph_obstruct(self->g, format_string("%s reads values after random numbers were drawn or "

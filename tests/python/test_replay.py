@@ -368,6 +368,26 @@ def test_a_guard_that_fails_beside_a_draw_records_again():
         assert_close(found, f(*args))
 
 
+def legendre_slope(n):
+    legendre = torch.special.legendre_polynomial_p
+    return bl.grad(lambda x: legendre(x, n).sum())(torch.full(n.shape, 0.3))
+
+
+@pytest.mark.parametrize("draws_first", [False, True])
+@pytest.mark.parametrize("sized", [bl.vmap(torch.bincount), bl.vmap(torch.unique), legendre_slope])
+def test_a_size_that_a_rule_took_from_values_is_not_kept_beside_a_draw(sized, draws_first):
+    def f(labels):
+        return torch.rand(1) + sized(labels) if draws_first else sized(labels) + torch.rand(1)
+
+    compiled = bl.compile(f)
+    for seed, row in enumerate([[1, 1, 1], [1, 1, 1], [1, 2, 2], [0, 2, 4], [1, 1, 1]]):
+        labels = torch.tensor([row, row])
+        torch.manual_seed(seed)
+        found = compiled(labels)
+        torch.manual_seed(seed)
+        assert_close(found, f(labels))
+
+
 def test_keys_that_are_equal_but_differ():
     f = bl.compile(lambda x, d: x * torch.full((), next(iter(d))))
     for key in (1, 1.0, True, 0.0, -0.0):
