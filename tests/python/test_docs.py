@@ -9,8 +9,10 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 from folders import BUILD, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -56,6 +58,8 @@ def test_a_page_s_program_runs(page, language, tmp_path):
         return
     includes = [f"-I{ROOT}/runtime/include", f"-I{BUILD}/runtime/include"]
     libraries = [f"-L{BUILD}", "-lbatchlift", "-lm", f"-Wl,-rpath,{BUILD}"]
+    # As in batchlift.pc: conda's linker would take the libtorch of its own prefix.
+    libraries.append(f"-Wl,-rpath-link,{Path(torch.__file__).parent}/lib")
     flags = ["-std=c11", "-Wall", "-Wpedantic", "-Werror"]
     run([os.environ.get("CC", "cc"), *flags, *includes, source, *libraries], tmp_path)
     run([tmp_path / "a.out"], tmp_path)

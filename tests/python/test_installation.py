@@ -103,7 +103,7 @@ def test_the_cpp_header_finds_libtorch_through_pkg_config(prefix, flags, tmp_pat
 
 def test_a_c_program_builds_through_cmake(library, tmp_path):
     run("cmake", "-GNinja", f"-DCMAKE_PREFIX_PATH={library.parent}/cmake", CONSUMER, cwd=tmp_path)
-    run("ninja", cwd=tmp_path)
+    assert f"needed by {library}" not in run("ninja", cwd=tmp_path), "the linker missed libtorch"
     assert run("./consumer", cwd=tmp_path) == GRADIENTS
 
 
