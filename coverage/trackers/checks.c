@@ -45,9 +45,17 @@ static bl_value watch(batch_observer *self, batch_call *c,
     return result;
 }
 
+/* Groups of examples can be as small as one, so an op that makes them counts as a loop. */
+static void note_split(batch_observer *self, const char *read, size_t group_count, double seconds) {
+    (void)group_count, (void)seconds;
+    watcher *w = (watcher *)self;
+    if (!w->looped)
+        w->looped = op_overloads(read) ? op_overloads(read) : op_named("item");
+}
+
 bl_value vmap_watched(bl_value f, bl_value in_dims, bl_randomness randomness, bl_value args,
                       const op_record **looped) {
-    watcher w = {{watch}, *looped};
+    watcher w = {{watch, note_split}, *looped};
     batch_observer *previous = batch_observe(&w.base);
     bl_value result = bl_apply(
         bl_vmap(f, .in_dims = in_dims, .randomness = randomness, .fallback = BL_FALLBACK_ALLOW),

@@ -1,24 +1,17 @@
-/* Assertions, and ops that answer with a bool for the host. */
+/* Assertions, and ops that answer with a number for the host. */
 #include "kinds.h"
 
-#include "dispatch/level.h"
+#include "vmap/batch_level.h"
 
-/* The one answer that all examples give, from `flags`: [B] bools. */
-static bl_value agreed(const batch_call *c, bl_value flags) {
-    bl_value all_true = bl_equal(flags, bl_ones_like(flags));
-    if (bl_failed(all_true) || bl_as_int(all_true))
-        return all_true;
-    bl_value all_false = bl_equal(flags, bl_zeros_like(flags));
-    TRY(all_false);
-    if (bl_as_int(all_false))
-        return bl_bool(false);
-    return fail("%s is true for some examples and false for others; to branch on each example's "
-                "value, use cond or where",
-                c->op->stem);
+static bl_value item(batch_call *c) {
+    if (c->level->fallback == BL_FALLBACK_ERROR)
+        return fail("%s", HOST_READ_MESSAGE);
+    return bl_item(batch_agree(c, arg(c, "self")));
 }
 
-static bl_value true_throughout(const batch_call *c, bl_value flags) {
-    return agreed(c, bl_all_dim(bl_flatten_using_ints(bl_unsqueeze(flags, 1), 1), 1));
+static bl_value true_throughout(batch_call *c, bl_value flags) {
+    return bl_is_nonzero(
+        batch_agree(c, bl_all_dim(bl_flatten_using_ints(bl_unsqueeze(flags, 1), 1), 1)));
 }
 
 static bl_value equal(batch_call *c) {
@@ -56,6 +49,8 @@ static bl_value assert_async(batch_call *c) {
 }
 
 static const batching_entry table[] = {
+    {"item", CUSTOM(item)},
+    {"_local_scalar_dense", CUSTOM(item)},
     {"equal", CUSTOM(equal)},
     {"allclose", CUSTOM(allclose)},
     {"is_nonzero", CUSTOM(is_nonzero)},

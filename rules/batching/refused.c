@@ -1,8 +1,6 @@
 /* Ops that neither a rule nor the loop can run on a mapped tensor. */
 #include "kinds.h"
 
-#include "dispatch/dispatch.h"
-
 #define SPARSE                                                                                     \
     REFUSED("a sparse tensor cannot be mapped; keep it dense, or share it between the examples")
 #define SPARSE_GRADIENT REFUSED("a sparse gradient cannot be mapped; ask for a dense one")
@@ -19,8 +17,6 @@
 #define FUNCTORCH REFUSED("it belongs to torch.func's vmap, which cannot run inside this one")
 
 static const batching_entry table[] = {
-    {"item", REFUSED(HOST_READ_MESSAGE)},
-    {"_local_scalar_dense", REFUSED(HOST_READ_MESSAGE)},
     {"_to_sparse", SPARSE},
     {"_to_sparse.sparse_dim", SPARSE},
     {"_to_sparse_csr", SPARSE},

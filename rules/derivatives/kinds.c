@@ -22,7 +22,7 @@ bool when_nested(const op_call *c) {
             return true;
         }
     }
-    return false;
+    return whole(c)->level->base.type->serves_host; /* the host may differentiate again */
 }
 
 bool beyond_plain_reverse(const op_call *c) {
@@ -215,6 +215,9 @@ bl_value derive_by_transposing(op_call *c) {
 bl_value with_pullback(op_call *c, size_t count, bl_value (*work)(void *call),
                        bl_value (*pullback)(bl_value saved, bl_value args)) {
     derivative_level *self = whole(c)->level;
+    if (self->base.type->serves_host) { /* it may differentiate the backward pass, at this level */
+        return derivative_by_libtorch(self, c->op, c->args);
+    }
     bl_value inputs = bl_tuple(count, c->args);
     for (int i = 0; i < c->op->param_count; i++) {
         c->args[i] = unwrap(&self->base, c->args[i]);

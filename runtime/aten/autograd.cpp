@@ -96,6 +96,9 @@ void (*own_set_data)(const at::impl::VariableHooksInterface &, const at::TensorB
 // A plain tensor would take over a wrapper's dispatch keys without becoming one.
 void checked_set_data(const at::impl::VariableHooksInterface &self, const at::TensorBase &tensor,
                       const at::TensorBase &data) {
+    if (data.defined() &&
+        shim_payload(reinterpret_cast<shim_tensor *>(tensor.unsafeGetTensorImpl())))
+        return replace_data(tensor, data);
     TORCH_CHECK(!data.defined() ||
                     !shim_payload(reinterpret_cast<shim_tensor *>(data.unsafeGetTensorImpl())),
                 "a tensor from inside a transform cannot become another tensor's data. Use copy_, "

@@ -25,6 +25,9 @@ void record_current_exception() noexcept;
 
 void install_allocator();
 
+// `wrapper.data = data`.
+void replace_data(const at::TensorBase &wrapper, const at::TensorBase &data);
+
 // Runs `work`, and turns an exception into false.
 template <typename Work> bool guarded(Work &&work) noexcept {
     try {

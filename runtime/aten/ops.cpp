@@ -312,3 +312,8 @@ bool shim_call(const shim_op *op, shim_stack *stack, shim_entry entry) {
 void shim_object_free(void *object) {
     delete static_cast<IValue *>(object);
 }
+
+const void *shim_object_identity(const shim_object *object) {
+    const auto *value = reinterpret_cast<const IValue *>(object);
+    return value && value->isPtrType() ? value->internalToPointer() : nullptr;
+}

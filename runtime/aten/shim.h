@@ -141,6 +141,7 @@ enum { SHIM_WHOLE = -1, SHIM_AS_OBJECT = -2 };
 bool shim_read(const shim_stack *stack, size_t index, ptrdiff_t item, shim_value *value);
 bool shim_call(const shim_op *op, shim_stack *stack, shim_entry entry);
 void shim_object_free(void *object);
+const void *shim_object_identity(const shim_object *object); /* NULL for NULL */
 
 /* Tensors ------------------------------------------------------------------------------------ */
 
@@ -168,6 +169,12 @@ shim_tensor *shim_wrapped_number(const shim_value *number);
 shim_tensor *shim_from_aten(struct AtenTensorOpaque *handle);
 struct AtenTensorOpaque *shim_to_aten(shim_tensor *tensor);
 
+/* A weak reference to a tensor's memory, which must exist, and the size of that. */
+typedef struct shim_watch shim_watch;
+shim_watch *shim_watch_memory(const shim_tensor *tensor, int64_t *bytes);
+bool shim_watch_has_ended(const shim_watch *watch);
+void shim_watch_free(shim_watch *watch);
+
 /* NULL, and 0, for a code that is no dtype. */
 const char *shim_dtype_name(int dtype);
 size_t shim_dtype_size(int dtype);
@@ -192,6 +199,7 @@ typedef struct shim_hooks {
     bool (*plain_autograd)(const char *what, const void *payload, bool adds_hook);
     void (*retain)(void *payload);
     void (*release)(void *payload);
+    shim_tensor *(*inner)(const void *payload); /* borrowed */
     bool (*readable)(const void *payload);
     const char *unreadable_message;
     /* `allocate` gives NULL, and `free` false, to leave a CPU buffer to libtorch's allocator. */
@@ -230,6 +238,9 @@ void shim_modes_allow_autograd(shim_modes *modes);
 
 /* Turns autocast off in `modes`, and says whether it was on. */
 bool shim_modes_stop_autocast(shim_modes *modes);
+
+/* A number for the devices on which autocast is on, and its dtypes there. */
+uint64_t shim_autocast_state(void);
 
 /* Autograd ----------------------------------------------------------------------------------- */
 

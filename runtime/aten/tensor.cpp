@@ -245,3 +245,23 @@ bool shim_set_generator_state(const shim_object *given, const char *device, shim
         generator.set_state(share(state));
     });
 }
+
+struct shim_watch {
+    c10::weak_intrusive_ptr<c10::StorageImpl> memory;
+};
+
+shim_watch *shim_watch_memory(const shim_tensor *tensor, int64_t *bytes) {
+    return guarded_pointer([&] {
+        const c10::Storage &memory = impl(tensor)->unsafe_storage();
+        *bytes = static_cast<int64_t>(memory.nbytes());
+        return new shim_watch{memory.getWeakStorageImpl()};
+    });
+}
+
+bool shim_watch_has_ended(const shim_watch *watch) {
+    return watch->memory.expired();
+}
+
+void shim_watch_free(shim_watch *watch) {
+    delete watch;
+}

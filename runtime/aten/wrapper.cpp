@@ -2,6 +2,7 @@
 #include "aten/common.hpp"
 #include "aten/compat.hpp"
 
+#include <ATen/autocast_mode.h>
 #include <typeinfo>
 
 using namespace shim;
@@ -77,6 +78,21 @@ public:
         return twin(version_counter_);
     }
 
+    // The new elements go into a copy, which has this tensor's history at the levels below.
+    void replace_data(const at::TensorBase &data) {
+        const at::Tensor self(ImplPointer::reclaim_copy(this));
+        TORCH_CHECK(
+            data.sizes() == sizes() && data.dtype() == dtype() && data.device() == device(),
+            "inside a transform, a tensor's new data must have its shape, dtype and device");
+        const c10::AutoGradMode recording(!c10::InferenceMode::is_enabled());
+        const at::Tensor copy = self.clone();
+        at::Tensor(copy.variable_data()).copy_(data.variable_data());
+        TORCH_CHECK(shim_payload(lend(copy)),
+                    "the tensor is used outside the transform that it belongs to");
+        const auto &made = static_cast<const Wrapper &>(*copy.unsafeGetTensorImpl());
+        point_at(made.payload_, made, false);
+    }
+
     void shallow_copy_from(const c10::intrusive_ptr<TensorImpl> &) override {
         TORCH_CHECK(false, "cannot replace the data of a tensor inside a transform; use copy_");
     }
@@ -93,9 +109,15 @@ private:
         return copy;
     }
 
-    // `.data` means no history at any level.
+    // `.data` means no history, and no count of writes, at any level.
     c10::intrusive_ptr<TensorImpl> without_history() const {
-        return at::Tensor(twin(version_counter_)).detach().getIntrusivePtr();
+        const at::Tensor data = at::Tensor(twin(version_counter_)).detach();
+        for (shim_tensor *layer = lend(data); layer;) {
+            if (!impl(layer)->is_inference())
+                impl(layer)->set_version_counter(c10::VariableVersion(0));
+            layer = shim_payload(layer) ? hooks.inner(shim_payload(layer)) : nullptr;
+        }
+        return data.getIntrusivePtr();
     }
 
     void drop_payload() {
@@ -118,6 +140,10 @@ shim_tensor *shim_wrap(void *payload, shim_tensor *inner, bool batched) {
 bool shim_rewrap(shim_tensor *wrapper, void *payload, shim_tensor *inner, bool batched) {
     return guarded(
         [&] { static_cast<Wrapper *>(impl(wrapper))->point_at(payload, *impl(inner), batched); });
+}
+
+void shim::replace_data(const at::TensorBase &wrapper, const at::TensorBase &data) {
+    static_cast<Wrapper *>(wrapper.unsafeGetTensorImpl())->replace_data(data);
 }
 
 void *shim_payload(const shim_tensor *tensor) {
@@ -173,4 +199,13 @@ bool shim_modes_stop_autocast(shim_modes *modes) {
     const uint64_t before = modes->excluded;
     modes->excluded |= c10::default_excluded_set.raw_repr(); // autocast's keys, and no others
     return modes->excluded != before;
+}
+
+uint64_t shim_autocast_state(void) {
+    uint64_t state = 0;
+    for (const c10::DeviceType device : {c10::kCPU, c10::kCUDA})
+        state = state << 8 | (at::autocast::is_autocast_enabled(device)
+                                  ? static_cast<uint64_t>(at::autocast::get_autocast_dtype(device))
+                                  : 0);
+    return state;
 }

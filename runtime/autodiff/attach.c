@@ -1,5 +1,6 @@
 /* Derivatives of our own, attached to results that were computed one level down. */
 #include "autodiff/derivative.h"
+#include "dispatch/restart.h"
 #include "value/tensor.h"
 #include "value/tree.h"
 
@@ -32,15 +33,25 @@ bl_value derivative_attach_tangents(derivative_level *self, bl_value outputs, bl
 typedef struct attached {
     bl_value pullback;
     size_t input_count, output_count;
+    level *owner; /* retained, or NULL for the host */
 } attached;
 
 static void free_attached(void *context) {
-    value_release(((attached *)context)->pullback);
-    memory_free(context);
+    attached *node = context;
+    value_release(node->pullback);
+    if (node->owner)
+        level_release(node->owner);
+    memory_free(node);
 }
 
 static bl_value call_pullback(const attached *node, shim_tensor *const *cotangents,
                               const bool *needed) {
+    /* What the pullback saved has no history at its own level. */
+    if (node->owner && node->owner->open && !node->owner->type->serves_host &&
+        shim_get_modes().grad) {
+        TRY(restart_request());
+        return fail("create_graph does not work here, on tensors of an enclosing grad");
+    }
     bl_value *given = scratch(node->output_count + node->input_count, sizeof *given);
     if (!given)
         return OUT_OF_MEMORY;
@@ -95,7 +106,10 @@ bl_value derivative_attach_pullback(derivative_level *self, bl_value inputs, bl_
     attached *node = memory_new(1, sizeof *node);
     if (!node)
         return OUT_OF_MEMORY;
-    *node = (attached){value_retain(pullback), input_count, output_count};
+    *node =
+        (attached){value_retain(pullback), input_count, output_count, self ? &self->base : NULL};
+    if (self)
+        level_retain(&self->base);
     return shim_attach_pullback(input_count, from, output_count, to, pull, node, free_attached)
                ? outputs
                : fail_from_shim();

@@ -146,6 +146,14 @@ static bl_value run_pullback(bl_value state, bl_value call) {
                                      tree_unflatten(saved.result, bl_at(call, 0))));
 }
 
+/* Where the host differentiates the pullback itself, that needs a result with a history. */
+static bl_value run_host_pullback(bl_value state, bl_value call) {
+    saved_call saved = UNPACK(saved_call, state);
+    if (shim_get_modes().grad)
+        TRY(state = PACK(saved_call, saved.rules, saved.args, run_custom(saved.rules, saved.args)));
+    return run_pullback(state, call);
+}
+
 /* At a derivative level, and in the host ------------------------------------------------------ */
 
 static bl_value check_result(bl_value leaf, void *unused) {
@@ -181,6 +189,12 @@ static bl_value tangent_of(bl_value leaf, void *owner) {
     return derivative_tangent(owner, leaf);
 }
 
+/* The graph may hold a copy: a later write would give the tensor itself a history that leads there.
+ */
+static bl_value copy_if_tracked(bl_value leaf, void *owner) {
+    return derivative_tracks(owner, leaf) ? bl_clone(leaf) : leaf;
+}
+
 static bl_value through_derivative(derivative_level *self, bl_value state, bl_value args) {
     bl_value leaves = bl_tree_leaves(args);
     bool tracked = false;
@@ -191,21 +205,17 @@ static bl_value through_derivative(derivative_level *self, bl_value state, bl_va
     TRY(call.args);
     TRY(derivative_below(self, run_below, &call));
     bl_value outputs = bl_tree_leaves(call.result);
-    bl_value saved_state = PACK(saved_call, state, call.args, call.result);
-    bl_value pullback = guard_saved(function_with_state(run_pullback, saved_state), saved_state);
+    bool for_host = self->base.type->serves_host;
+    bl_value saved_state =
+        PACK(saved_call, state, for_host ? tree_map(args, copy_if_tracked, self) : call.args,
+             call.result);
+    bl_value pullback = guard_saved(
+        function_with_state(for_host ? run_host_pullback : run_pullback, saved_state), saved_state);
     return tree_unflatten(
         call.result,
         is_none(call.tangent)
             ? derivative_attach_pullback(self, self->forward ? BL_EMPTY : leaves, outputs, pullback)
             : derivative_attach_tangents(self, outputs, bl_tree_leaves(call.tangent)));
-}
-
-/* Where the host differentiates the pullback itself, that needs a result with a history. */
-static bl_value run_host_pullback(bl_value state, bl_value call) {
-    saved_call saved = UNPACK(saved_call, state);
-    if (shim_get_modes().grad)
-        TRY(state = PACK(saved_call, saved.rules, saved.args, run_custom(saved.rules, saved.args)));
-    return run_pullback(state, call);
 }
 
 static bl_value in_host(bl_value state, bl_value args) {
@@ -227,12 +237,14 @@ static bl_value in_host(bl_value state, bl_value args) {
 
 /* The state that the functions of the whole batch share. */
 typedef struct batched_rules {
-    bl_value rules, in_dims, randomness, axis;
+    bl_value rules, in_dims, randomness, axis, fallback;
 } batched_rules;
 
 static bl_value over_batch(batched_rules batch, bl_value f, bl_value in_dims, bl_value args) {
     bl_randomness randomness = (bl_randomness)bl_as_int(batch.randomness);
-    return bl_apply(vmap_along(batch.axis, f, in_dims, randomness), args);
+    return bl_apply(
+        vmap_along(batch.axis, f, in_dims, randomness, (bl_fallback)bl_as_int(batch.fallback)),
+        args);
 }
 
 static bl_value run_batch_function(bl_value state, bl_value args) {
@@ -305,7 +317,8 @@ static bl_value through_vmap(batch_level *self, bl_value state, bl_value args) {
         !any_mapped(batch_in_dims(self, args)))
         args = tree_map(args, map_copy, self);
     bl_value in_dims = batch_in_dims(self, args), inner = unwrap(&self->base, args);
-    bl_value batch = PACK(batched_rules, state, in_dims, bl_int(self->randomness), self->axis);
+    bl_value batch = PACK(batched_rules, state, in_dims, bl_int(self->randomness), self->axis,
+                          bl_int(self->fallback));
     TRY(batch);
     bool mapped = any_mapped(in_dims);
     bool derivatives = has_derivative_rule(UNPACK(custom_rules, state));

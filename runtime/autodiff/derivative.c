@@ -9,14 +9,12 @@
 #include <batchlift/ops.h>
 #include <batchlift/transforms.h>
 
-static bl_value run_op(level *base, const op_record *op, const bl_value *args);
-
 static const level_type reverse_type = {
-    .name = "grad", .run = run_op, .own_versions = true, .keeps_graph = true};
-static const level_type forward_type = {.name = "jvp", .run = run_op, .own_versions = true};
+    .name = "grad", .run = derivative_run, .own_versions = true, .keeps_graph = true};
+static const level_type forward_type = {.name = "jvp", .run = derivative_run, .own_versions = true};
 
 derivative_level *as_derivative(level *any) {
-    return any && any->type->run == run_op ? (derivative_level *)any : NULL;
+    return any && any->type->run == derivative_run ? (derivative_level *)any : NULL;
 }
 
 bl_value derivative_below(derivative_level *self, bl_value (*work)(void *context), void *context) {
@@ -246,7 +244,7 @@ static bl_value materialise_written(derivative_level *self, const op_record *op,
     return bl_failed(zeros) ? zeros : rewrap(target, cell_of(zeros));
 }
 
-static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
+bl_value derivative_run(level *base, const op_record *op, const bl_value *args) {
     derivative_level *self = (derivative_level *)base;
     descent job = classify(self, op, args);
     if (!job.any_ours)
@@ -255,8 +253,12 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
         return call_libtorch(op, args, SHIM_ENTER_AUTOCAST);
     TRY(materialise_written(self, op, args));
     bl_value by_rule = derivative_by_rule(self, op, args);
-    if (by_rule.bits != DECLINE.bits)
-        return by_rule;
+    return by_rule.bits == DECLINE.bits ? derivative_by_libtorch(self, op, args) : by_rule;
+}
+
+bl_value derivative_by_libtorch(derivative_level *self, const op_record *op, const bl_value *args) {
+    level *base = &self->base;
+    descent job = classify(self, op, args);
     if (op_is_composite(op) && !(op->traits & SHIM_AUTOGRAD_KERNEL))
         return run_composite(&job);
     int outside = -1;
@@ -277,23 +279,27 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
     return run_autograd(&job);
 }
 
+bl_value derivative_open_as(const level_type *type, size_t size, derivative_level **opened) {
+    level *base;
+    TRY(level_open(type, size, &base));
+    dispatch_set_below_autograd(below_autograd);
+    *opened = (derivative_level *)base;
+    (*opened)->forward = type == &forward_type;
+    shim_modes modes = shim_get_modes();
+    shim_modes_allow_autograd(&modes);
+    modes.grad = !type->serves_host || base->outer_modes.grad;
+    shim_set_modes(&modes);
+    return BL_NONE;
+}
+
 bl_value derivative_open(bool forward, derivative_level **opened) {
     if (forward && !shim_forward_begin())
         return fail_from_shim();
-    level *base;
-    bl_value outcome = level_open(forward ? &forward_type : &reverse_type, sizeof **opened, &base);
-    if (bl_failed(outcome)) {
-        if (forward)
-            shim_forward_end();
-        return outcome;
-    }
-    dispatch_set_below_autograd(below_autograd);
-    *opened = (derivative_level *)base;
-    (*opened)->forward = forward;
-    shim_modes modes = shim_get_modes();
-    shim_modes_allow_autograd(&modes);
-    shim_set_modes(&modes);
-    return BL_NONE;
+    bl_value outcome =
+        derivative_open_as(forward ? &forward_type : &reverse_type, sizeof **opened, opened);
+    if (bl_failed(outcome) && forward)
+        shim_forward_end();
+    return outcome;
 }
 
 bl_value derivative_close(derivative_level *self) {

@@ -13,7 +13,12 @@ typedef struct derivative_level {
 
 /* Opens a level, to be closed with derivative_close, which returns none or an error. */
 bl_value derivative_open(bool forward, derivative_level **opened);
+bl_value derivative_open_as(const level_type *type, size_t size, derivative_level **opened);
 bl_value derivative_close(derivative_level *self);
+
+/* The `run` of every such level's type, and its way for an op without a rule of ours. */
+bl_value derivative_run(level *base, const op_record *op, const bl_value *args);
+bl_value derivative_by_libtorch(derivative_level *self, const op_record *op, const bl_value *args);
 
 /* `any` as a derivative level, or NULL if it is of another type. */
 derivative_level *as_derivative(level *any);

@@ -1,6 +1,7 @@
 /* Forward mode: jvp. */
 #include "autodiff/arguments.h"
 #include "autodiff/derivative.h"
+#include "dispatch/restart.h"
 #include "value/tensor.h"
 #include "value/tree.h"
 
@@ -33,24 +34,35 @@ static bl_value copy_tangent(bl_value tangent, void *unused) {
     return bl_clone(tangent);
 }
 
-static bl_value run_jvp(bl_value state, bl_value call) {
-    derivative_spec spec = read_spec(state);
-    if (item_count(call) != 2 || !is_tuple(items_of(call)[0]))
-        return fail("jvp: the arguments must be (the tuple of the function's arguments, the "
-                    "tangent), not %s",
-                    describe(call));
-    bl_value args = items_of(call)[0], inputs = select_arguments(&spec, args);
-    bl_value tangents = tree_map(matching_leaves(inputs, items_of(call)[1], "jvp: the tangent"),
-                                 copy_tangent, NULL);
+typedef struct request {
+    derivative_spec spec;
+    bl_value args, tangent;
+} request;
+
+static bl_value run_forward(void *context, journal *record) {
+    const request *call = context;
+    bl_value inputs = select_arguments(&call->spec, call->args);
+    bl_value tangents =
+        tree_map(matching_leaves(inputs, call->tangent, "jvp: the tangent"), copy_tangent, NULL);
     TRY(tangents);
     derivative_level *self;
     TRY(derivative_open(true, &self));
+    self->base.journal = record;
     bl_scope scope = bl_enter();
-    bl_value all = bl_leave(scope, push_forward(self, &spec, args, inputs, tangents));
+    bl_value all = bl_leave(scope, push_forward(self, &call->spec, call->args, inputs, tangents));
     TRY(derivative_close(self));
-    bl_value result = bl_at(all, 0);
+    return all;
+}
+
+static bl_value run_jvp(bl_value state, bl_value args) {
+    if (item_count(args) != 2 || !is_tuple(items_of(args)[0]))
+        return fail("jvp: the arguments must be (the tuple of the function's arguments, the "
+                    "tangent), not %s",
+                    describe(args));
+    request call = {read_spec(state), items_of(args)[0], items_of(args)[1]};
+    bl_value all = run_restarting(run_forward, &call, call.args), result = bl_at(all, 0);
     bl_value tangent = tree_map_prefix(result, bl_at(all, 1), "tangent", fill_in_zero, NULL);
-    return spec.has_aux ? BL_TUPLE(result, tangent, bl_at(all, 2)) : BL_TUPLE(result, tangent);
+    return call.spec.has_aux ? BL_TUPLE(result, tangent, bl_at(all, 2)) : BL_TUPLE(result, tangent);
 }
 
 bl_value bl_jvp_with(bl_value f, const bl_grad_options *options) {

@@ -11,7 +11,7 @@
 
 /* The function's state. */
 typedef struct jacobian_state {
-    bl_value spec, chunk_size, randomness;
+    bl_value spec, chunk_size, randomness, memory_budget;
 } jacobian_state;
 
 static bl_value check_real(bl_value leaf, void *name) {
@@ -65,7 +65,8 @@ static bl_value block_of(bl_value stacked, int64_t dim, int64_t start, bl_value 
 static bl_value over_basis(bl_value state, bl_value f, bl_value basis_of, bl_value out_dims) {
     jacobian_state settings = UNPACK(jacobian_state, state);
     bl_value mapped = bl_vmap(f, .out_dims = out_dims, .chunk_size = bl_as_int(settings.chunk_size),
-                              .randomness = (bl_randomness)bl_as_int(settings.randomness));
+                              .randomness = (bl_randomness)bl_as_int(settings.randomness),
+                              .memory_budget = bl_as_int(settings.memory_budget));
     return BL_CALL(mapped, element_numbers(basis_of));
 }
 
@@ -135,9 +136,11 @@ static bl_value jacobian_function(const char *name, bl_value (*run)(bl_value, bl
     bl_jacobian_options options;
     TRY(read_options(name, f, given, &options, sizeof options));
     TRY(check_batching_options(name, options.chunk_size, options.randomness));
+    TRY(check_memory_budget(name, options.chunk_size, options.memory_budget));
     bl_value spec = write_spec(name, f, options.argnums, options.has_aux);
-    return function_with_state(
-        run, PACK(jacobian_state, spec, bl_int(options.chunk_size), bl_int(options.randomness)));
+    return function_with_state(run,
+                               PACK(jacobian_state, spec, bl_int(options.chunk_size),
+                                    bl_int(options.randomness), bl_int(options.memory_budget)));
 }
 
 bl_value bl_jacrev_with(bl_value f, const bl_jacobian_options *options) {

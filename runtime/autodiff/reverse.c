@@ -6,6 +6,7 @@
  */
 #include "autodiff/arguments.h"
 #include "autodiff/derivative.h"
+#include "dispatch/restart.h"
 #include "value/tensor.h"
 #include "value/tree.h"
 
@@ -68,13 +69,20 @@ static bl_value run_forward_at(level *owner, const derivative_spec *spec, bl_val
     return PACK(forward_pass, inputs, items_of(pair)[0], items_of(pair)[1], graph);
 }
 
-static bl_value run_forward(const derivative_spec *spec, bl_value args) {
-    bl_value inputs = select_arguments(spec, args);
+typedef struct request {
+    const derivative_spec *spec;
+    bl_value args;
+} request;
+
+static bl_value run_forward(void *context, journal *record) {
+    const request *call = context;
+    bl_value inputs = select_arguments(call->spec, call->args);
     TRY(inputs);
     derivative_level *self;
     TRY(derivative_open(false, &self));
+    self->base.journal = record;
     bl_scope scope = bl_enter();
-    bl_value pass = bl_leave(scope, run_forward_at(&self->base, spec, args, inputs));
+    bl_value pass = bl_leave(scope, run_forward_at(&self->base, call->spec, call->args, inputs));
     TRY(derivative_close(self));
     return pass;
 }
@@ -135,7 +143,7 @@ static bl_value pull_back(bl_value pass, bl_value cotangents, bool keep) {
 
 /* Gives (gradient, value, aux). */
 static bl_value differentiate(const derivative_spec *spec, bl_value args) {
-    bl_value pass = run_forward(spec, args);
+    bl_value pass = run_restarting(run_forward, &(request){spec, args}, args);
     TRY(pass);
     bl_value value = UNPACK(forward_pass, pass).result;
     if (!is_tensor(value) || bl_rank(value) != 0 || !is_floating(value))
@@ -169,7 +177,7 @@ static bl_value run_pullback(bl_value pass, bl_value args) {
 
 static bl_value run_vjp(bl_value state, bl_value args) {
     derivative_spec spec = read_spec(state);
-    bl_value pass = run_forward(&spec, args);
+    bl_value pass = run_restarting(run_forward, &(request){&spec, args}, args);
     bl_value result = tensors_only(&spec, UNPACK(forward_pass, pass).result);
     bl_value pullback = function_with_state(run_pullback, pass);
     return spec.has_aux ? BL_TUPLE(result, pullback, UNPACK(forward_pass, pass).aux)

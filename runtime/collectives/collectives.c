@@ -240,18 +240,18 @@ typedef struct request {
 
 static batch_level *innermost_named(level *at, const char *axis) {
     for (; at; at = at->parent)
-        if (as_batch(at) && !is_none(as_batch(at)->axis) &&
-            strcmp(name_of(as_batch(at)->axis), axis) == 0)
-            return as_batch(at);
+        if (as_vmap(at) && !is_none(as_vmap(at)->axis) &&
+            strcmp(name_of(as_vmap(at)->axis), axis) == 0)
+            return as_vmap(at);
     return NULL;
 }
 
 static bl_value unknown_axis(const request *r, const char *axis) {
     const char *others = "";
     for (level *at = level_current(); at; at = at->parent)
-        if (as_batch(at) && !is_none(as_batch(at)->axis))
+        if (as_vmap(at) && !is_none(as_vmap(at)->axis))
             others = bl_as_string(format_string(
-                "%s%s\"%s\"", others, *others ? ", " : "; there is ", name_of(as_batch(at)->axis)));
+                "%s%s\"%s\"", others, *others ? ", " : "; there is ", name_of(as_vmap(at)->axis)));
     return fail("%s: no enclosing vmap has the axis_name \"%s\"%s", r->name, axis, others);
 }
 

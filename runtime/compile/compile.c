@@ -14,6 +14,10 @@
  * A miss costs about as much as MISS_COST replays save. */
 enum { DEFAULT_CACHE_SIZE = 256, LARGEST_CACHE_SIZE = 65536, MISS_COST = 4, PATIENCE = 16 };
 
+/* The plans for one kind of arguments differ in what their guards expect. Two groups of examples
+ * can need 17. */
+enum { MOST_PLANS = 24 };
+
 /* The function's state. */
 typedef struct compiler {
     bl_value eager, cache;
@@ -26,8 +30,9 @@ static atomic_uint *state_changes_of(compiler self) {
     return object_payload(self.state_changes, memory_free);
 }
 
-/* What the cache has for a signature. An argument that is a function is not held, since it may hold
- * this cache; its handle, which is in the signature, never comes to mean another value. */
+/* The cache has a tuple of these for a signature, the last used first. An argument that is a
+ * function is not held, since it may hold this cache; its handle, which is in the signature, never
+ * comes to mean another value. */
 typedef struct entry {
     bl_value plan;     /* or a string that says why the function runs eagerly */
     bl_value captures; /* a tuple */
@@ -121,9 +126,42 @@ static bool ran_out_of_memory(bl_value outcome) {
     return failure_class(outcome) == SHIM_OUT_OF_MEMORY;
 }
 
-/* Runs a call that has no plan yet, or whose plan `last` is provisional or has just missed. */
-static bl_value run_anew(compiler self, const signature *key, bl_value args, const entry *last) {
-    int penalty = last ? last->penalty + MISS_COST : 0;
+static entry *entry_at(bl_value entries, size_t index) {
+    return index < item_count(entries) ? entry_of(items_of(entries)[index]) : NULL;
+}
+
+static bool is_outdated(compiler self, const entry *known, const signature *key) {
+    return surroundings_of(self, known, key) != known->surroundings;
+}
+
+/* Stores `first`, followed by those of `entries` that may still serve, apart from `replaced`. */
+static void store(compiler self, const signature *key, bl_value first, bl_value entries,
+                  const entry *replaced) {
+    bl_value kept[MOST_PLANS] = {first};
+    size_t count = 1;
+    for (size_t i = 0; i < item_count(entries) && count < MOST_PLANS && !is_eager(entry_of(first));
+         i++)
+        if (entry_at(entries, i) != replaced && !is_outdated(self, entry_at(entries, i), key))
+            kept[count++] = items_of(entries)[i];
+    bl_value all = bl_tuple(count, kept);
+    if (!bl_failed(all))
+        cache_add(self.cache, key, all);
+}
+
+/* The provisional entry that a new recording can confirm, or NULL. */
+static const entry *awaiting(bl_value entries, const graph *g) {
+    uint64_t guards = g ? graph_guard_hash(g) : 0;
+    for (size_t i = 0; g && i < item_count(entries); i++)
+        if (entry_at(entries, i)->trust.is_provisional &&
+            entry_at(entries, i)->trust.guards == guards)
+            return entry_at(entries, i);
+    return NULL;
+}
+
+/* Runs a call that none of the `entries` serves. */
+static bl_value run_anew(compiler self, const signature *key, bl_value args, bl_value entries) {
+    const entry *latest = entry_at(entries, 0);
+    int penalty = latest ? latest->penalty + MISS_COST : 0;
     bl_value result = BL_DEFAULT;
     bl_scope scope = bl_enter();
     bl_value recorded = penalty > PATIENCE ? fail("what the function reads keeps changing")
@@ -132,13 +170,41 @@ static bl_value run_anew(compiler self, const signature *key, bl_value args, con
     bl_value both = bl_leave(scope, BL_TUPLE(recorded, result));
     if (ran_out_of_memory(both))
         return both;
+    const graph *g = graph_of(bl_at(both, 0));
+    const entry *confirmed = awaiting(entries, g);
+    /* Groups come in several sizes, so a miss is to be expected while there is room. */
+    if (latest && g && g->has_groups && !confirmed && item_count(entries) < MOST_PLANS &&
+        !is_outdated(self, latest, key))
+        penalty -= MISS_COST;
     scope = bl_enter();
-    bl_value made = bl_leave(scope, entry_new(self, bl_at(both, 0), key, last, penalty));
+    bl_value made = bl_leave(
+        scope, entry_new(self, bl_at(both, 0), key, confirmed ? confirmed : latest, penalty));
     result = has_run ? bl_at(both, 1) : bl_apply(self.eager, args);
     /* A call that fails says nothing about the next one with other elements. */
     if (!bl_failed(result) && !bl_failed(made))
-        cache_add(self.cache, key, made);
+        store(self, key, made, entries, confirmed);
     return result;
+}
+
+static bl_value run_by_plans(compiler self, const signature *key, bl_value args, bl_value entries) {
+    entry *latest = entry_at(entries, 0);
+    if (latest && !latest->trust.is_provisional && latest->penalty > 0)
+        latest->penalty--;
+    for (size_t i = 0; i < item_count(entries); i++) {
+        entry *known = entry_at(entries, i);
+        if (known->trust.is_provisional || is_outdated(self, known, key))
+            continue;
+        bool missed = false;
+        bl_value result = plan_run(known->plan, key->leaf_count, key->leaves, &missed);
+        if (missed && !ran_out_of_memory(result))
+            continue;
+        if (known != latest) {
+            known->penalty = latest->penalty;
+            store(self, key, items_of(entries)[i], entries, known);
+        }
+        return result;
+    }
+    return run_anew(self, key, args, entries);
 }
 
 static bl_value run_compiled(bl_value state, bl_value args) {
@@ -155,18 +221,12 @@ static bl_value run_compiled(bl_value state, bl_value args) {
         return bl_apply(self.eager, args);
     bl_value found = cache_find(self.cache, &key);
     TRY(found);
-    entry *known = entry_of(found);
+    const entry *known = entry_at(found, 0);
     if (known && is_eager(known)) {
         *state_changes_of(self) += changes_state(known);
         return bl_apply(self.eager, args);
     }
-    if (!known || known->trust.is_provisional)
-        return run_anew(self, &key, args, known);
-    if (known->penalty > 0)
-        known->penalty--;
-    bool missed = surroundings_of(self, known, &key) != known->surroundings;
-    bl_value result = missed ? BL_NONE : plan_run(known->plan, key.leaf_count, key.leaves, &missed);
-    return missed && !ran_out_of_memory(result) ? run_anew(self, &key, args, known) : result;
+    return run_by_plans(self, &key, args, found);
 }
 
 bl_value bl_compile_with(bl_value f, const bl_compile_options *given) {
@@ -198,7 +258,7 @@ static bl_value describe_plan(bl_value f, bl_value args) {
     bl_value cache = UNPACK(compiler, state).cache;
     if (is_none(cache_find(cache, &key)))
         TRY(bl_apply(f, args));
-    const entry *known = entry_of(cache_find(cache, &key));
+    const entry *known = entry_at(cache_find(cache, &key), 0);
     if (!known)
         return OUT_OF_MEMORY;
     return is_eager(known) ? format_string("runs eagerly: %s", bl_as_string(known->plan))

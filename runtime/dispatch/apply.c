@@ -1,6 +1,7 @@
 /* Calling functions and ops from C. */
 #include "dispatch/dispatch.h"
 #include "dispatch/pool.h"
+#include "dispatch/restart.h"
 #include "value/op_id.h"
 
 #include <string.h>
@@ -43,7 +44,7 @@ static bl_value run_function(bl_value f, bl_value args) {
     bool is_transform = function_is_ours(f);
     if (is_transform)
         pool_begin();
-    bl_value result = function_run(f, args);
+    bl_value result = is_transform ? function_run(f, args) : run_users_function(f, args);
     if (is_transform)
         pool_end();
     call_end();

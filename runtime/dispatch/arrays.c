@@ -2,6 +2,7 @@
 #include "value/tensor.h"
 
 #include "dispatch/dispatch.h"
+#include "dispatch/host.h"
 
 #include <batchlift/ops.h>
 #include <inttypes.h>
@@ -71,8 +72,30 @@ bl_value bl_tensor(bl_value dtype, bl_value shape, const void *data) {
     return bl_leave(scope, level_current() ? bl_lift_fresh(copy) : copy);
 }
 
+/* A copy of what the examples of the enclosing vmaps agree on, which no level follows. */
+static bl_value agreed_copy(bl_value tensor, const char *read, bool in_place) {
+    TRY(tensor = bl_host_read_(tensor, read, in_place));
+    return run_unseen(copy_array, &tensor);
+}
+
+typedef struct conversion {
+    bl_value tensor, dtype;
+} conversion;
+
+static bl_value convert(void *context) {
+    const conversion *job = context;
+    return bl_resolve_neg(bl_resolve_conj(
+        bl__to_copy(job->tensor, job->dtype, BL_NONE, "cpu", BL_NONE, false, "contiguous_format")));
+}
+
 static bl_value read_elements(bl_value tensor, bl_value dtype, void *out, size_t count) {
     TRY(runtime_start());
+    /* By item, one element becomes a recording's guard. */
+    if (count == 1 && is_tensor(tensor) && meta_of(tensor).numel == 1 &&
+        (varies_by_example(tensor) || (current_recording() && !is_floating(tensor))))
+        TRY(tensor = bl_item(tensor));
+    else if (varies_by_example(tensor))
+        TRY(tensor = agreed_copy(tensor, "bl_read", false));
     if (is_number(tensor)) {
         shim_value number = number_for_shim(tensor);
         tensor = tensor_adopt(shim_wrapped_number(&number));
@@ -88,8 +111,8 @@ static bl_value read_elements(bl_value tensor, bl_value dtype, void *out, size_t
         return fail("bl_read: the destination is NULL");
     if (!meta_of(tensor).dense)
         return fail("bl_read: the tensor is sparse, nested or quantised; make it dense first");
-    bl_value copy = bl_resolve_neg(bl_resolve_conj(
-        bl__to_copy(tensor, dtype, BL_NONE, "cpu", BL_NONE, false, "contiguous_format")));
+    conversion job = {tensor, dtype};
+    bl_value copy = meta_of(tensor).wrapped_number ? run_unseen(convert, &job) : convert(&job);
     TRY(copy);
     void *data;
     if (!shim_data(tensor_of(copy), &data))
@@ -108,6 +131,8 @@ bl_value bl_read(bl_value tensor, bl_value dtype, void *out, size_t count) {
 
 static bl_value find_data(bl_value tensor, void **data) {
     tensor = admit(tensor);
+    if (varies_by_example(tensor)) /* the run goes on with a copy, and is then done again */
+        tensor = agreed_copy(tensor, "bl_data_ptr", true);
     /* A level learns of a read only through its wrappers, which a captured tensor is not. */
     if (level_current() && meta_of(tensor).dense && !cell_of(tensor))
         tensor = bl_detach(tensor);

@@ -176,6 +176,15 @@ bool share_memory(bl_value a, bl_value b) {
     return memory && memory == memory_identity(b);
 }
 
+bool same_elements(bl_value a, bl_value b) {
+    shim_meta left = meta_of(unwrap_fully(a)), right = meta_of(unwrap_fully(b));
+    bool same = share_memory(a, b) && left.dense && right.dense && left.dtype == right.dtype &&
+                left.offset == right.offset && left.rank == right.rank;
+    for (int i = 0; same && i < left.rank; i++)
+        same = left.sizes[i] == right.sizes[i] && left.strides[i] == right.strides[i];
+    return same || bl_same(a, b);
+}
+
 bool aliases_argument(const op_record *op, const bl_value *args, bl_value tensor) {
     const void *memory = op_is(op, ADOPTS_FRESH) ? NULL : memory_identity(tensor);
     for (tensor_walk walk = walk_tensors(op, args); memory && next_tensor(&walk);)

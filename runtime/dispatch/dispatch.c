@@ -1,6 +1,10 @@
 /* Where every op enters, from C and from libtorch. */
 #include "dispatch/dispatch.h"
 
+#include "aten/direct.h"
+#include "dispatch/checkpoint.h"
+#include "dispatch/journal.h"
+#include "dispatch/meter.h"
 #include "ops/boxed.h"
 #include "ops/registry.h"
 #include "value/tree.h"
@@ -31,12 +35,17 @@ static bl_value check_maker(bl_value value, const level *current) {
         return fail("TorchScript's graph optimiser took over part of the function, where %s cannot "
                     "follow it. Call the function or the module itself, not its GraphExecutor",
                     wrapped->owner->type->name);
-    if (maker == SHIM_BY_FUNCTION && wrapped->owner->hid_from_autograd)
-        return fail(
-            "a torch::autograd::Function ran inside %s, where the derivative outside cannot "
-            "follow it. Give the function its rules with bl_custom (batchlift::custom), or "
-            "detach the tensors that need no outer derivative",
-            wrapped->owner->type->name);
+    if (maker != SHIM_BY_FUNCTION || !wrapped->owner->hid_from_autograd)
+        return value;
+    level *owner = wrapped->owner;
+    bl_value refusal =
+        fail("a torch::autograd::Function ran inside %s, where the derivative outside cannot "
+             "follow it. Give the function its rules with bl_custom (batchlift::custom), or "
+             "detach the tensors that need no outer derivative",
+             owner->type->name);
+    TRY(owner->type->take_singly
+            ? owner->type->take_singly(owner, "a torch::autograd::Function", refusal)
+            : refusal);
     return value;
 }
 
@@ -90,6 +99,14 @@ static bl_value located(bl_value error, const op_record *op, const bl_value *bou
                            : call);
 }
 
+static bl_value run_at(level *at, const op_record *op, const bl_value *args) {
+    if (!at)
+        return meter_note(op, args, checkpoint_run(op, args));
+    if (at->journal)
+        TRY(journal_note(at, op, args));
+    return at->type->run(at, op, args);
+}
+
 static bl_value run_admitted(const op_record *op, const bl_value *bound) {
     level *current = level_current();
     bl_value args[OP_MAX_ARGS];
@@ -101,12 +118,10 @@ static bl_value run_admitted(const op_record *op, const bl_value *bound) {
         changed |= args[i].bits != bound[i].bits;
     }
     if (!changed && !current)
-        return call_libtorch(op, bound, SHIM_ENTER_PLAIN);
+        return run_at(NULL, op, bound);
     TRY(call_begin());
     bl_scope scope = bl_enter();
-    const bl_value *admitted = changed ? args : bound;
-    bl_value result = bl_leave(scope, current ? current->type->run(current, op, admitted)
-                                              : call_libtorch(op, admitted, SHIM_ENTER_PLAIN));
+    bl_value result = bl_leave(scope, run_at(current, op, changed ? args : bound));
     call_end();
     return changed ? with_written_results(op, bound, result) : result;
 }
@@ -171,6 +186,22 @@ bl_value with_written_results(const op_record *op, const bl_value *bound, bl_val
 bool op_autocasts(const op_record *op, const bl_value *bound) {
     tensor_walk first = walk_tensors(op, bound);
     return op->handle && next_tensor(&first) && shim_autocasts(op->handle, tensor_of(first.tensor));
+}
+
+shim_modes stop_autocast(void) {
+    shim_modes saved = shim_get_modes(), modes = saved;
+    if (shim_modes_stop_autocast(&modes))
+        shim_set_modes(&modes);
+    return saved;
+}
+
+bool is_ordinary_but_for_autocast(void) {
+    if (shim_thread_is_ordinary())
+        return true;
+    shim_modes saved = stop_autocast();
+    bool is_ordinary = shim_thread_is_ordinary();
+    shim_set_modes(&saved);
+    return is_ordinary;
 }
 
 static bl_value serve(const shim_op *handle, shim_stack *stack, op_runner run) {

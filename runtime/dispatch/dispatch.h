@@ -12,7 +12,14 @@
 
 #define HOST_READ_MESSAGE                                                                          \
     "inside vmap this tensor has a value for each example, so it cannot be read on the host "      \
-    "(item, a data pointer, an if). Use cond or where to branch on it, or return it"
+    "(item, a data pointer, an if) while the fallback is set to error. Allow the fallback, use "   \
+    "cond or where to branch on it, or return it"
+
+/* Turns autocast off, and gives the modes to put back. */
+shim_modes stop_autocast(void);
+
+/* Whether this thread's ops go to their kernels, except as autocast changes them. */
+bool is_ordinary_but_for_autocast(void);
 
 /* Loads the catalog and installs the hooks, once. Returns none, or why that failed. */
 bl_value runtime_start(void);

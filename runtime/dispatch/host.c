@@ -1,6 +1,9 @@
 #include "dispatch/host.h"
 
-#include "dispatch/level.h"
+#include "dispatch/dispatch.h"
+#include "dispatch/reading.h"
+
+#include <batchlift/ops.h>
 
 static const host_hooks *_Atomic host;
 
@@ -26,17 +29,46 @@ bool bl_host_is_recording_(void) {
     return current_recording() != NULL;
 }
 
-void bl_host_note_unseen_(const char *reason) {
-    recording_level *recording = current_recording();
-    if (recording && is_none(recording->unseen))
-        recording->unseen = value_retain(bl_string(reason));
+bool host_has_exceptions(void) {
+    const host_hooks *hooks = host;
+    return hooks && hooks->is_in_callback();
 }
 
-void bl_host_note_read_(void) {
+void bl_host_note_unseen_(const char *reason) {
+    note_unseen(reason);
+}
+
+bool bl_host_varies_(bl_value tensor) {
+    return varies_by_example(tensor);
+}
+
+bool bl_host_is_ragged_(bl_value value) {
+    return is_ragged(value);
+}
+
+void bl_host_name_object_(bl_value closure, const char *class_name) {
+    function_set_class_name(closure, class_name);
+}
+
+static bl_value without_history(void *tensor) {
+    return bl_detach(*(bl_value *)tensor);
+}
+
+bl_value bl_host_read_(bl_value tensor, const char *read, bool in_place) {
+    if (current_recording())
+        current_recording()->was_read = true;
+    TRY(tensor = read_agreed(admit(tensor), read, in_place));
+    return run_unseen(without_history, &tensor);
+}
+
+bool bl_host_sees_ops_(void) {
     shim_modes modes = shim_get_modes(), intercepting = modes;
     shim_modes_intercept(&intercepting);
-    if (modes.excluded != intercepting.excluded)
-        bl_host_note_unseen_("the function reads a tensor's elements on the host");
+    return modes.excluded == intercepting.excluded;
+}
+
+bl_value bl_host_unwrapped_(bl_value tensor) {
+    return value_hold(unwrap_fully(tensor));
 }
 
 typedef struct failing_level {

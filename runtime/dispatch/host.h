@@ -13,6 +13,8 @@ typedef struct host_hooks {
     bl_value (*check_interrupt)(void);
     /* Frees unreachable objects, and looks further as `effort` rises from 0. False if it cannot. */
     bool (*collect_garbage)(int effort);
+    /* Whether the thread is in a function of the host's, which an op's error would leave. */
+    bool (*is_in_callback)(void);
 } host_hooks;
 
 /* `hooks` must last until they are replaced. NULL removes them. */
@@ -30,8 +32,25 @@ BL_API bool bl_host_is_recording_(void);
 /* Tells this thread's recording, if any, that the function depends on more than it can see. */
 BL_API void bl_host_note_unseen_(const char *reason);
 
-/* Comes before the host reads a tensor's element, which libtorch may keep from the dispatcher. */
-BL_API void bl_host_note_read_(void);
+/* Whether an enclosing vmap has a value of this tensor for each example. */
+BL_API bool bl_host_varies_(bl_value tensor);
+
+/* A plain tensor without history that holds what the host reads from `tensor`: see read_agreed. */
+BL_API bl_value bl_host_read_(bl_value tensor, const char *read, bool in_place);
+
+/* What stands in the graph, inside a transform, for the tuple of a backward pass's inputs. */
+BL_API bl_value bl_host_autograd_inputs_(bl_value inputs);
+
+BL_API bool bl_host_is_ragged_(bl_value value);
+
+/* Makes messages call a fresh closure an object of that class. The name must last as long. */
+BL_API void bl_host_name_object_(bl_value closure, const char *class_name);
+
+/* False while libtorch keeps a transform's ops from the dispatcher, as in torch.tensor([x]). */
+BL_API bool bl_host_sees_ops_(void);
+
+/* The plain tensor under all wrappers, for its dtype and device. */
+BL_API bl_value bl_host_unwrapped_(bl_value tensor);
 
 /* An error may stand for an exception of the host's that libtorch threw, which only libtorch's
  * binding can give back. This then calls `run_any_op`, whose op throws it again, and gives that
@@ -42,5 +61,6 @@ BL_API bl_value bl_host_rethrow_(bl_value outcome, bl_callback run_any_op);
 bl_value check_interrupt(void);
 
 bool collect_garbage(int effort);
+bool host_has_exceptions(void);
 
 #endif

@@ -59,6 +59,7 @@ bl_value level_open(const level_type *type, size_t size, level **opened) {
 
 void level_close(level *self) {
     self->open = false;
+    self->journal = NULL;
     current = self->parent;
     shim_set_modes(&self->outer_modes);
     level_release(self);

@@ -12,6 +12,7 @@
 
 typedef struct level level;
 typedef struct cell cell;
+typedef struct journal journal;
 
 typedef struct level_type {
     const char *name;
@@ -23,6 +24,15 @@ typedef struct level_type {
     bl_value (*keep_effect)(level *self, bl_value f);
     /* Optional: whether the host may read the elements of this level's wrapper. Default: yes. */
     bool (*readable)(const cell *wrapped);
+    /* For a level with batched wrappers: none if the examples in the plain tensor `all` are equal.
+     * With `all` none, each example must have its own memory. See read_agreed. */
+    bl_value (*agree)(level *self, bl_value all, const char *read);
+    /* For such a level too: lets each example run alone, or else gives `refusal`. */
+    bl_value (*take_singly)(level *self, const char *reason, bl_value refusal);
+    /* For a level with a journal and no wrappers: whether its function made this tensor. */
+    bool (*made_here)(const level *self, bl_value tensor);
+    /* For a level that serves the host: what stands in its graph for the tensors in a tuple. */
+    bl_value (*find_inputs)(level *self, bl_value inputs);
     /* Optional: is shown each function with rules of its own that is called at this level. */
     void (*see_function)(level *self, bl_value f, bl_value args);
     /* Optional: frees what the level holds, once its last wrapper is gone. */
@@ -31,6 +41,8 @@ typedef struct level_type {
     bool own_versions;
     /* Whether autograd keeps a graph on its wrappers that can be run backward. */
     bool keeps_graph;
+    /* Whether that graph is for the function's own use of autograd (restart.h). */
+    bool serves_host;
     /* Whether the ops that reach it will be replayed, on other elements. Such a level is a
      * recording_level. */
     bool records;
@@ -47,8 +59,12 @@ struct level {
     bool substituting;      /* it or a level below substitutes tensors */
     /* Whether autograd below may have missed a computation that attached its own derivative. */
     atomic_bool hid_from_autograd;
-    /* Whether the function set requires_grad on a wrapper, although the level keeps no graph. */
+    /* Whether the function set requires_grad on a wrapper, although the level keeps no graph; or
+     * for one that serves the host, whether it used a tensor from outside that has it. */
     atomic_bool asked_to_track;
+    /* Whether libtorch has asked for the memory of a batched wrapper since the last op. */
+    atomic_bool refused_memory;
+    journal *journal;       /* NULL unless the level is open and its run may be taken back */
     shim_modes outer_modes; /* libtorch's thread state when the level was opened */
 };
 
@@ -56,10 +72,12 @@ struct level {
 typedef struct recording_level {
     level base;
     atomic_bool was_bypassed; /* ops ran on its wrappers without coming to it */
-    bool met_leftover;        /* an op took a wrapper that an earlier recording left behind */
-    bool has_host_data;       /* a tensor was filled by the host, maybe otherwise next time */
-    bool replays_draws;       /* a replay that fails from here on cannot be taken back */
-    bl_value unseen;          /* none, or a retained string: what else the function depends on */
+    atomic_bool was_read;     /* the host read the memory of one of them */
+    bool has_groups;    /* a vmap's examples fell into groups, whose sizes vary between calls */
+    bool met_leftover;  /* an op took a wrapper that an earlier recording left behind */
+    bool has_host_data; /* a tensor was filled by the host, maybe otherwise next time */
+    bool replays_draws; /* a replay that fails from here on cannot be taken back */
+    bl_value unseen;    /* none, or a retained string: what else the function depends on */
 } recording_level;
 
 struct cell {
@@ -133,6 +151,9 @@ const void *memory_identity(bl_value tensor);
 
 /* Whether two tensors, wrapped or not, have the same memory underneath. */
 bool share_memory(bl_value a, bl_value b);
+
+/* Whether they also show the same elements of it, in the same order. */
+bool same_elements(bl_value a, bl_value b);
 
 /* Whether `tensor` shares memory with any of an op's arguments. */
 bool aliases_argument(const op_record *op, const bl_value *args, bl_value tensor);

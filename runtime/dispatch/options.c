@@ -32,3 +32,11 @@ bl_value check_batching_options(const char *transform, int64_t chunk_size,
         return fail("%s: %d is not a bl_randomness", transform, (int)randomness);
     return BL_NONE;
 }
+
+bl_value check_memory_budget(const char *transform, int64_t chunk_size, int64_t memory_budget) {
+    if (memory_budget < 0)
+        return fail("%s: memory_budget must be positive, not %" PRId64, transform, memory_budget);
+    if (memory_budget && chunk_size)
+        return fail("%s takes a chunk_size or a memory_budget, not both", transform);
+    return BL_NONE;
+}

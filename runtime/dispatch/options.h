@@ -14,5 +14,6 @@ bl_value read_options(const char *transform, bl_value f, const void *given, void
 /* Returns none or an error. */
 bl_value check_batching_options(const char *transform, int64_t chunk_size,
                                 bl_randomness randomness);
+bl_value check_memory_budget(const char *transform, int64_t chunk_size, int64_t memory_budget);
 
 #endif

@@ -17,26 +17,21 @@ static struct answer {
     bl_value probed;
 } answers[ROWS][WAYS]; /* newest first */
 
-static uint64_t mix(uint64_t hash, uint64_t word) {
-    hash = (hash ^ word) * 0x9e3779b97f4a7c15U;
-    hash = (hash ^ hash >> 32) * 0xd6e8feb86659fd93U;
-    return (hash ^ hash >> 29) + 1;
-}
-
 static uint64_t mix_value(uint64_t hash, bl_value value) {
     bl_kind kind = bl_kind_of(value);
     if (kind == BL_KIND_TENSOR) {
         shim_meta meta = meta_of(value);
-        hash = mix(hash, (uint64_t)meta.dtype << 8 | (uint64_t)meta.device_type << 16 |
-                             (uint64_t)meta.wrapped_number << 24 | (uint64_t)meta.dense << 25 |
-                             (uint64_t)meta.conjugate << 26 | (uint64_t)meta.rank << 32 |
-                             (uint64_t)(uint8_t)meta.device_index << 48 | kind);
+        hash =
+            hash_word(hash, (uint64_t)meta.dtype << 8 | (uint64_t)meta.device_type << 16 |
+                                (uint64_t)meta.wrapped_number << 24 | (uint64_t)meta.dense << 25 |
+                                (uint64_t)meta.conjugate << 26 | (uint64_t)meta.rank << 32 |
+                                (uint64_t)(uint8_t)meta.device_index << 48 | kind);
         for (int i = 0; i < meta.rank; i++)
-            hash = mix(mix(hash, (uint64_t)meta.sizes[i]),
-                       meta.strides && meta.sizes[i] > 1 ? (uint64_t)meta.strides[i] : 0);
+            hash = hash_word(hash_word(hash, (uint64_t)meta.sizes[i]),
+                             meta.strides && meta.sizes[i] > 1 ? (uint64_t)meta.strides[i] : 0);
         return hash;
     }
-    hash = mix(hash, item_count(value) << 8 | kind);
+    hash = hash_word(hash, item_count(value) << 8 | kind);
     if (kind == BL_KIND_TUPLE) {
         for (size_t i = 0; i < item_count(value); i++)
             hash = mix_value(hash, items_of(value)[i]);
@@ -45,17 +40,17 @@ static uint64_t mix_value(uint64_t hash, bl_value value) {
     if (kind == BL_KIND_FLOAT || kind == BL_KIND_COMPLEX) {
         uint64_t words[2];
         memcpy(words, number_for_shim(value).number, sizeof words);
-        return mix(mix(hash, words[0]), words[1]);
+        return hash_word(hash_word(hash, words[0]), words[1]);
     }
     if (kind == BL_KIND_STRING)
-        return mix(hash, hash_text(1, bl_as_string(value)));
-    return mix(hash, kind == BL_KIND_INT ? (uint64_t)bl_as_int(value) : value.bits);
+        return hash_word(hash, hash_text(1, bl_as_string(value)));
+    return hash_word(hash, kind == BL_KIND_INT ? (uint64_t)bl_as_int(value) : value.bits);
 }
 
 static uint64_t signature_of(const op_record *op, const bl_value *args) {
     /* The default dtype and autocast, one of the excluded keys, change the dtypes of results. */
-    uint64_t hash =
-        mix(mix((uintptr_t)op, (uint64_t)shim_default_dtype()), shim_get_modes().excluded);
+    uint64_t hash = hash_word(hash_word((uintptr_t)op, (uint64_t)shim_default_dtype()),
+                              shim_get_modes().excluded);
     for (int i = 0; i < op->param_count; i++)
         hash = mix_value(hash, args[i]);
     return hash;

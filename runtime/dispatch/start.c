@@ -1,5 +1,6 @@
 /* Start-up: connects the dispatcher to libtorch, once per process. */
 #include "dispatch/allocations.h"
+#include "dispatch/checkpoint.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/pool.h"
 #include "ops/registry.h"
@@ -16,7 +17,17 @@ static void release_payload(void *payload) {
     cell_release(payload);
 }
 
+static shim_tensor *payload_inner(const void *payload) {
+    return tensor_of(((const cell *)payload)->inner);
+}
+
 static bool payload_readable(const void *payload) {
+    checkpoint_give_up("the function reads a tensor's memory on the host");
+    const cell *layer = payload;
+    while (layer && !layer->batched)
+        layer = cell_of(layer->inner);
+    if (layer)
+        layer->owner->refused_memory = true;
     return cell_readable(payload);
 }
 
@@ -27,6 +38,7 @@ static const shim_hooks hooks = {
     .plain_autograd = plain_autograd_hook,
     .retain = retain_payload,
     .release = release_payload,
+    .inner = payload_inner,
     .readable = payload_readable,
     .unreadable_message = HOST_READ_MESSAGE,
     .allocate = pool_allocate,

@@ -77,8 +77,7 @@ static bl_value record_example(bl_value loss, bl_value args) {
     bl_scope scope = bl_enter();
     bl_value recorded =
         bl_leave(scope, graph_record(FOR_REPLAY, bl_fn(run_trial, &run), args, NULL));
-    for (size_t i = item_count(run.marks); i-- > 0;)
-        random_rewind(items_of(run.marks)[i]);
+    random_rewind_all(run.marks);
     value_release(run.marks);
     shim_set_modes(&saved);
     level_switch(outer);
@@ -164,6 +163,7 @@ bl_value recipe_new(bl_value loss, bl_value args, const graph_trust *earlier) {
     bl_value recorded = record_example(loss, args);
     TRY(recorded);
     graph *g = graph_of(recorded);
+    TRY(graph_hoist_guards(g));
     if (keeps_only_parameters(g))
         g->doubts.kept = KEPT_NOTHING;
     /* What a loss keeps for no later use would be of no use under vmap either. */

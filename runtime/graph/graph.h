@@ -104,6 +104,7 @@ typedef struct graph {
     graph_value **values;
     graph_write *writes;
     size_t node_count, value_count, write_count;
+    bool has_groups;   /* it holds only for about the recorded sizes of a vmap's groups */
     bool uses_offsets; /* it holds only for the recorded storage offsets of inputs and captures */
     /* None, or a string: why the graph is incomplete, such as a raw read of a tensor's memory. */
     bl_value obstacle;
@@ -142,6 +143,16 @@ bl_value graph_set_outputs(graph *g, bl_value outputs);
 
 /* Removes the nodes that no output, write or effect needs, and counts uses. */
 void graph_prune(graph *g);
+
+/* Puts the guards, and what they need, before all other nodes. One that depends on a draw is an
+ * obstacle. Returns none or an error. */
+bl_value graph_hoist_guards(graph *g);
+
+/* How many nodes there are up to the last guard. */
+size_t graph_guarded_length(const graph *g);
+
+/* Runs those on `args`, and gives whether the guards hold. */
+bl_value graph_guards_hold(const graph *g, bl_value args);
 
 /* Computes what depends on constants alone, merges equal nodes, and prunes. Returns none, or an
  * error, after which the graph can only be freed. */

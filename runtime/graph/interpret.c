@@ -110,15 +110,27 @@ static bl_value look_up_output(bl_value leaf, void *context) {
     return look_up(leaf, context);
 }
 
-static bl_value run_graph(interpreter *run, bl_value args) {
+static bl_value run_nodes(interpreter *run, bl_value args, size_t count) {
     const graph *g = run->g;
     TRY(define(run, bl_tree_leaves(g->inputs), tree_leaves_like(g->inputs, args, "the arguments")));
-    /* The graph grows meanwhile if it is itself being extended. */
-    for (size_t i = 0, count = g->node_count; i < count; i++) {
+    for (size_t i = 0; i < count; i++) {
         TRY(check_interrupt());
         bl_scope scope = bl_enter();
         TRY(bl_leave(scope, run_node(run, g->nodes[i])));
     }
+    return BL_NONE;
+}
+
+static bl_value run_guards(interpreter *run, bl_value args) {
+    bl_value outcome = run_nodes(run, args, graph_guarded_length(run->g));
+    if (!bl_failed(outcome))
+        return bl_bool(true);
+    return failure_class(outcome) == SHIM_GUARD_FAILED ? bl_bool(false) : outcome;
+}
+
+static bl_value run_graph(interpreter *run, bl_value args) {
+    const graph *g = run->g;
+    TRY(run_nodes(run, args, g->node_count)); /* it grows meanwhile if it is being extended */
     bl_value outputs = tree_map(g->outputs, look_up_output, run);
     for (size_t i = 0; i < g->write_count; i++)
         TRY(bl_copy_(look_up(g->writes[i].target->ref, run),
@@ -126,7 +138,8 @@ static bl_value run_graph(interpreter *run, bl_value args) {
     return outputs;
 }
 
-bl_value graph_run(const graph *g, bl_value args) {
+static bl_value interpret(const graph *g, bl_value args,
+                          bl_value (*work)(interpreter *run, bl_value args)) {
     if (!is_none(g->obstacle))
         return fail("the graph is incomplete: %s", bl_as_string(g->obstacle));
     bl_scope scope = bl_enter();
@@ -136,8 +149,16 @@ bl_value graph_run(const graph *g, bl_value args) {
         return bl_leave(scope, OUT_OF_MEMORY);
     for (size_t i = 0; i < count; i++)
         run.uses_left[i] = g->values[i]->uses;
-    bl_value outputs = run_graph(&run, args);
+    bl_value outputs = work(&run, args);
     for (size_t i = 0; i < count; i++)
         value_release(run.tensors[i]);
     return bl_leave(scope, outputs);
+}
+
+bl_value graph_run(const graph *g, bl_value args) {
+    return interpret(g, args, run_graph);
+}
+
+bl_value graph_guards_hold(const graph *g, bl_value args) {
+    return interpret(g, args, run_guards);
 }

@@ -4,6 +4,8 @@
 #include "aten/direct.h"
 #include "dispatch/allocations.h"
 #include "dispatch/probe.h"
+#include "dispatch/random.h"
+#include "dispatch/restart.h"
 #include "graph/sharing.h"
 #include "value/tree.h"
 
@@ -21,7 +23,7 @@ typedef struct call {
 } call;
 
 static bool is_obstructed(recorder *self) {
-    if (self->was_read)
+    if (self->told.was_read)
         graph_obstruct(self->g, bl_string("the function reads a tensor's memory on the host"));
     if (self->told.was_bypassed)
         graph_obstruct(self->g, bl_string("the function computes on another thread, or by custom "
@@ -30,7 +32,7 @@ static bool is_obstructed(recorder *self) {
 }
 
 static bool note_read(const cell *wrapped) {
-    ((recorder *)wrapped->owner)->was_read = true;
+    ((recorder *)wrapped->owner)->told.was_read = true;
     return true;
 }
 
@@ -97,6 +99,8 @@ static bl_value check_untracked(const recorder *self, bl_value tensor, bool deta
     /* A wrapper shows its inner tensor's state, unless the function itself has asked for more. */
     const cell *ours = cell_at(&self->base, tensor);
     bool asked = ours && !shim_requires_grad(tensor_of(ours->inner));
+    if (asked && shim_requires_grad(tensor_of(tensor)))
+        TRY(restart_request());
     if (shim_requires_grad(tensor_of(tensor)) && (asked || (grad && !detached && !self->detaches)))
         return fail("%s requires grad; detach it, or turn grad mode off", describe(tensor));
     return BL_NONE;
@@ -145,11 +149,6 @@ static bl_value add_node(recorder *self, const op_record *op, const bl_value *re
         node->guard || node->draws || item_count(results) == 0 || op_is(op, CHECKS_INDICES);
     self->has_drawn |= node->draws;
     self->told.replays_draws = self->has_drawn && self->purpose == FOR_REPLAY;
-    /* Drawing again whenever the guard fails would favour the recorded outcome. */
-    if (node->guard && self->has_drawn)
-        graph_obstruct(self->g, format_string("%s reads values after random numbers were drawn or "
-                                              "a custom op ran",
-                                              op->name));
     return results;
 }
 
@@ -236,6 +235,21 @@ static bool gives_views(call *c, bl_value examples) {
     return views;
 }
 
+/* A replay has autocast off, which would change an op whose kernel calls one that it acts on. */
+static void check_autocast(const call *c, bl_value examples) {
+    if (shim_thread_is_ordinary() || c->written || op_draws(c->op, c->args))
+        return;
+    shim_modes saved = stop_autocast();
+    bl_value probed = probe(c->op, c->args, false);
+    shim_set_modes(&saved);
+    for (size_t i = 0; i < item_count(examples); i++) {
+        const outline *found = bl_failed(probed) ? NULL : outline_at(probed, i);
+        if (is_tensor(items_of(examples)[i]) &&
+            !(found && bl_same(found->dtype, bl_dtype_of(items_of(examples)[i]))))
+            graph_obstruct(c->self->g, format_string("autocast acts inside %s", c->op->name));
+    }
+}
+
 static bl_value record_call(call *c) {
     recorder *self = c->self;
     for (int i = 0; i < c->op->param_count; i++)
@@ -246,6 +260,8 @@ static bl_value record_call(call *c) {
     bl_value examples = unwrap(&self->base, flat_results(c->op, c->written, c->args, results));
     TRY(examples);
     bool views = gives_views(c, examples);
+    if (!views)
+        check_autocast(c, examples);
     if (is_obstructed(self))
         return results;
     if (c->written)
@@ -268,8 +284,8 @@ static const char *objection(const call *c) {
     const track *first = op->param_count ? track_of(c->self, c->args[0]) : NULL;
     if (c->self->g->node_count >= GRAPH_MAX_NODES)
         return "is one call too many for a graph";
-    if (!shim_thread_is_ordinary())
-        return "runs under autocast or a dispatch mode";
+    if (!is_ordinary_but_for_autocast())
+        return "runs under a dispatch mode";
     if (op->traits & SHIM_IN_PLACE_VIEW || op_is(op, REBINDS))
         return op->base && op->base->is_view && first &&
                        !(first == first->root && !is_none(first->outside))
@@ -283,6 +299,8 @@ static const char *objection(const call *c) {
 
 static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
     recorder *self = (recorder *)base;
+    if (op_draws(op, args))
+        TRY(random_mark_first(&self->marks, op, args));
     for (tensor_walk walk = walk_tensors(op, args); next_tensor(&walk);)
         TRY(check_untracked(self, walk.tensor, op_is(op, DETACHES)));
     if (is_obstructed(self) || op_is(op, READS_METADATA))
@@ -297,6 +315,8 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
         graph_obstruct(self->g, format_string("%s %s", op->name, reason));
     if (is_obstructed(self))
         return pass_unrecorded(self, op, args);
+    if (op_autocasts(op, c.args)) /* the casts are recorded, and then the op on what they give */
+        return call_libtorch(op, c.args, SHIM_ENTER_AUTOCAST);
     if (op->form == FORM_IN_PLACE_VIEW) {
         bl_value view = run_op(base, op->base, args);
         TRY(view);
@@ -421,12 +441,12 @@ static void close_recorder(recorder *self, bool undo) {
 static void release_recorder(recorder *self) {
     release_outside_cells(self);
     value_release(self->told.unseen);
+    value_release(self->marks);
     level_release(&self->base);
 }
 
-bl_value graph_record(graph_purpose purpose, bl_value f, bl_value args, bl_value *result) {
-    if (level_current())
-        return fail("a function cannot be recorded inside %s", level_current()->type->name);
+static bl_value record_once(graph_purpose purpose, bl_value f, bl_value args, bl_value *result,
+                            bool *again) {
     bl_value object = graph_new();
     graph *g = graph_of(object);
     recorder *self;
@@ -434,15 +454,34 @@ bl_value graph_record(graph_purpose purpose, bl_value f, bl_value args, bl_value
     self->detaches = !result && !self->base.outer_modes.grad;
     bl_scope scope = bl_enter();
     bl_value given = bl_leave(scope, record_function(self, f, args));
-    close_recorder(self, !result || bl_failed(given));
-    if (!bl_failed(given))
+    *again = restart_is_due();
+    close_recorder(self, !result || bl_failed(given) || *again);
+    if (bl_failed(given) || *again)
+        random_rewind_all(self->marks);
+    else
         gather_doubts(self, g);
+    bool hoists = self->has_drawn || self->told.has_groups;
+    g->has_groups = self->told.has_groups;
     release_recorder(self);
     TRY(given);
     if (result)
         *result = given;
     graph_prune(g);
+    TRY(hoists ? graph_hoist_guards(g) : BL_NONE);
     return object;
+}
+
+bl_value graph_record(graph_purpose purpose, bl_value f, bl_value args, bl_value *result) {
+    if (level_current())
+        return fail("a function cannot be recorded inside %s", level_current()->type->name);
+    uint64_t granted = restart_save();
+    bl_value recorded;
+    for (bool again = true; again;) {
+        again = false;
+        recorded = record_once(purpose, f, args, result, &again);
+    }
+    restart_restore(granted);
+    return recorded;
 }
 
 bl_value graph_extend(graph *g, bl_value (*build)(graph *g, void *context), void *context) {

@@ -38,8 +38,8 @@ typedef struct recorder {
     outside_cell *outside_cells;
     size_t outside_id_count, outside_cell_count;
     size_t allocation_mark;
+    bl_value marks; /* retained: where the random generators stood before their first draws */
     bool building, has_drawn;
-    atomic_bool was_read;
     /* Nobody gets the results and the caller's grad mode is off, so the host's autograd has no say.
      */
     bool detaches;

@@ -48,7 +48,7 @@ void signature_add_text(signature *key, const char *text) {
 void signature_add_tree(signature *key, bl_value tree, tensor_detail detail) {
     bl_kind kind = bl_kind_of(tree);
     size_t count = item_count(tree);
-    signature_add_word(key, count << 8 | kind);
+    signature_add_word(key, count << 8 | (uint64_t)is_ragged(tree) << 7 | kind);
     if (kind == BL_KIND_TUPLE || kind == BL_KIND_DICT) {
         for (size_t i = 0; i < count; i++) {
             const char *name = kind == BL_KIND_DICT ? bl_as_string(bl_key_at(tree, i)) : NULL;

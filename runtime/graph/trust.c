@@ -6,7 +6,7 @@
 
 typedef struct fingerprint {
     const graph *g;
-    signature guards, all;
+    signature all;
     size_t *numbers,
         count; /* values count from 1 as they are met, so that pruned ones do not show */
 } fingerprint;
@@ -43,6 +43,14 @@ static bl_value add_tree(fingerprint *print, bl_value tree) {
     return bl_leave(scope, bl_failed(numbered) ? numbered : BL_NONE);
 }
 
+uint64_t graph_guard_hash(const graph *g) {
+    signature guards = {0};
+    for (size_t i = 0; i < g->node_count; i++)
+        if (g->nodes[i]->guard)
+            signature_add_tree(&guards, g->nodes[i]->results, OUTLINE);
+    return guards.hash;
+}
+
 static bl_value take_fingerprint(const graph *g, graph_trust *trust) {
     fingerprint print = {g, .numbers = scratch(g->value_count + 1, sizeof(size_t))};
     if (!print.numbers)
@@ -54,13 +62,11 @@ static bl_value take_fingerprint(const graph *g, graph_trust *trust) {
         for (int p = 0; p < node->op->param_count; p++)
             TRY(add_tree(&print, node->args[p]));
         TRY(add_tree(&print, node->results));
-        if (node->guard)
-            signature_add_tree(&print.guards, node->results, OUTLINE);
     }
     TRY(add_tree(&print, g->outputs));
     for (size_t i = 0; i < g->write_count; i++)
         TRY(add_tree(&print, BL_TUPLE(g->writes[i].target->ref, g->writes[i].source->ref)));
-    trust->guards = print.guards.hash;
+    trust->guards = graph_guard_hash(g);
     trust->all = print.all.hash;
     return BL_NONE;
 }

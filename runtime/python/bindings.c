@@ -2,6 +2,7 @@
  * order. To add one, write it here, list it in the table, and call it by name from the package. */
 #include "module.h"
 
+#include "dispatch/checkpoint.h"
 #include "dispatch/host.h"
 
 #define BINDING(name) static bl_value name(bl_value args, __attribute__((unused)) void *unused)
@@ -12,7 +13,8 @@
 BINDING(vmap) {
     return bl_vmap(ARG(0), .in_dims = ARG(1), .out_dims = ARG(2), .chunk_size = INT(3),
                    .randomness = INT(4), .fallback = INT(5),
-                   .axis_name = bl_kind_of(ARG(6)) == BL_KIND_NONE ? NULL : TEXT(6));
+                   .axis_name = bl_kind_of(ARG(6)) == BL_KIND_NONE ? NULL : TEXT(6),
+                   .memory_budget = INT(7));
 }
 
 BINDING(grad) {
@@ -36,16 +38,17 @@ BINDING(hvp) {
 }
 
 BINDING(jacrev) {
-    return bl_jacrev(ARG(0), .argnums = ARG(1), .has_aux = INT(2), .chunk_size = INT(3));
+    return bl_jacrev(ARG(0), .argnums = ARG(1), .has_aux = INT(2), .chunk_size = INT(3),
+                     .memory_budget = INT(4));
 }
 
 BINDING(jacfwd) {
     return bl_jacfwd(ARG(0), .argnums = ARG(1), .has_aux = INT(2), .chunk_size = INT(3),
-                     .randomness = INT(4));
+                     .memory_budget = INT(4), .randomness = INT(5));
 }
 
 BINDING(hessian) {
-    return bl_hessian(ARG(0), .argnums = ARG(1), .chunk_size = INT(2));
+    return bl_hessian(ARG(0), .argnums = ARG(1), .chunk_size = INT(2), .memory_budget = INT(3));
 }
 
 BINDING(compile) {
@@ -59,6 +62,10 @@ BINDING(plan_of) {
 BINDING(is_recording) {
     (void)args;
     return bl_bool(bl_host_is_recording_());
+}
+
+BINDING(varies) {
+    return bl_bool(bl_host_varies_(ARG(0)));
 }
 
 BINDING(note_unseen) {
@@ -182,6 +189,27 @@ BINDING(check_autograd) {
     return bl_host_check_autograd_(TEXT(0), ARG(1), ARG(2));
 }
 
+BINDING(autograd_inputs) {
+    return bl_host_autograd_inputs_(ARG(0));
+}
+
+BINDING(checkpoint_begin) {
+    (void)args;
+    return bl_host_checkpoint_begin_();
+}
+
+BINDING(checkpoint_pack) {
+    return bl_host_checkpoint_pack_(ARG(0), ARG(1));
+}
+
+BINDING(checkpoint_end) {
+    return bl_host_checkpoint_end_(ARG(0));
+}
+
+BINDING(checkpoint_unpack) {
+    return bl_host_checkpoint_unpack_(ARG(0));
+}
+
 BINDING(repr) {
     return bl_repr(ARG(0));
 }
@@ -212,6 +240,7 @@ const binding bindings[] = {
     {"compile", compile},
     {"plan_of", plan_of},
     {"is_recording", is_recording},
+    {"varies", varies},
     {"note_unseen", note_unseen},
     {"stop_gradient", stop_gradient},
     {"custom", custom},
@@ -241,6 +270,11 @@ const binding bindings[] = {
     {"axis_permute", axis_permute},
     {"axis_broadcast", axis_broadcast},
     {"check_autograd", check_autograd},
+    {"autograd_inputs", autograd_inputs},
+    {"checkpoint_begin", checkpoint_begin},
+    {"checkpoint_pack", checkpoint_pack},
+    {"checkpoint_end", checkpoint_end},
+    {"checkpoint_unpack", checkpoint_unpack},
     {"repr", repr},
     {"set_fallback", set_fallback},
     {"set_pool_limit", set_pool_limit},

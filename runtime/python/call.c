@@ -6,6 +6,7 @@
 
 #include "dispatch/host.h"
 
+#include <frameobject.h>
 #include <time.h>
 
 /* Looking for signals takes the GIL, for which the call may have to wait. */
@@ -163,10 +164,28 @@ PyObject *call_library(bl_value f, PyObject *args) {
     return result;
 }
 
+/* The stack level of the first frame outside this package. */
+static int level_of_user(void) {
+    int level = 1;
+    PyFrameObject *frame = (PyFrameObject *)Py_XNewRef(PyEval_GetFrame());
+    for (; frame; level++) {
+        PyObject *globals = PyObject_GetAttrString((PyObject *)frame, "f_globals");
+        PyObject *package = globals ? PyDict_GetItemString(globals, "__package__") : NULL;
+        bool is_ours = package && PyUnicode_Check(package) &&
+                       PyUnicode_CompareWithASCIIString(package, "batchlift") == 0;
+        Py_XDECREF(globals);
+        if (!is_ours)
+            break;
+        Py_SETREF(frame, PyFrame_GetBack(frame));
+    }
+    Py_XDECREF(frame);
+    return level;
+}
+
 static void warn(const char *message, void *unused) {
     (void)unused;
     PyGILState_STATE state = PyGILState_Ensure();
-    if (PyErr_WarnEx(PyExc_UserWarning, message, 1) < 0) {
+    if (PyErr_WarnEx(PyExc_UserWarning, message, level_of_user()) < 0) {
         if (innermost)
             Py_XSETREF(innermost->warning, take_exception());
         else
@@ -194,7 +213,7 @@ bool call_start(PyObject *module) {
     Py_XDECREF(torch);
     if (!torch_empty)
         return false;
-    static const host_hooks hooks = {check_signals, collect_generation};
+    static const host_hooks hooks = {check_signals, collect_generation, host_is_in_callback};
     bl_host_set_hooks_(&hooks);
     if (Py_AtExit(stop_warning) == 0)
         bl_set_warning_handler(warn, NULL);

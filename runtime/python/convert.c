@@ -1,13 +1,14 @@
 /* Python objects to values and back.
  *
- * Tensors, None, numbers, strings, tuples and dicts with string keys have a form of their own. Any
- * other object is passed as a function that calls it, and comes back as itself.
+ * Tensors, None, numbers, strings, tuples, ragged batches and dicts with string keys have a form of
+ * their own. Any other object is passed as a function that calls it, and comes back as itself.
  */
 #include "module.h"
 
 #include "aten/python.h"
+#include "dispatch/host.h"
 
-static PyTypeObject *tensor_type;
+static PyTypeObject *tensor_type, *ragged_type;
 static PyObject *held_objects; /* the objects that the library holds, by their handles' bits */
 
 typedef struct handle_object {
@@ -69,6 +70,8 @@ static bl_value held_value(PyObject *object) {
     bl_value value = bl_closure(call_held, self, release_held);
     if (bl_failed(value))
         return value;
+    if (!PyCallable_Check(object))
+        bl_host_name_object_(value, Py_TYPE(object)->tp_name);
     self->key = PyLong_FromUnsignedLongLong(value.bits);
     if (self->key && PyDict_SetItem(held_objects, self->key, object) < 0)
         Py_CLEAR(self->key);
@@ -87,7 +90,7 @@ static const char *c_string(PyObject *object) {
 static bl_value convert(PyObject *object, int depth);
 
 static bl_value container_value(PyObject *object, int depth) {
-    bool tuple = PyTuple_CheckExact(object);
+    bool tuple = PyTuple_Check(object);
     Py_ssize_t count = PyObject_Size(object), position = 0;
     bl_value *items = PyMem_Calloc((size_t)count + 1, sizeof *items);
     const char **keys = tuple ? NULL : (const char **)PyMem_Calloc((size_t)count + 1, sizeof *keys);
@@ -103,13 +106,17 @@ static bl_value container_value(PyObject *object, int depth) {
         result = tuple ? bl_tuple((size_t)count, items) : bl_dict((size_t)count, keys, items);
     PyMem_Free(items);
     PyMem_Free((void *)keys);
-    return result;
+    return Py_IS_TYPE(object, ragged_type) ? bl_ragged(result) : result;
+}
+
+bool is_tensor_object(PyObject *object) {
+    return PyObject_TypeCheck(object, tensor_type);
 }
 
 static bl_value convert(PyObject *object, int depth) {
-    if (PyObject_TypeCheck(object, tensor_type))
+    if (is_tensor_object(object))
         return shim_from_python(object, sizeof(PyObject));
-    if (PyTuple_CheckExact(object) || PyDict_CheckExact(object))
+    if (PyTuple_CheckExact(object) || PyDict_CheckExact(object) || Py_IS_TYPE(object, ragged_type))
         return depth > BL_MAX_TREE_DEPTH ? bl_error("the containers are nested too deep")
                                          : container_value(object, depth);
     if (object == Py_None)
@@ -158,6 +165,8 @@ static PyObject *container_object(bl_value container) {
             Py_CLEAR(object);
         Py_XDECREF(item);
     }
+    if (object && bl_host_is_ragged_(container))
+        Py_SETREF(object, PyObject_CallOneArg((PyObject *)ragged_type, object));
     return object;
 }
 
@@ -207,5 +216,12 @@ bool convert_start(PyObject *module) {
     tensor_type = torch ? (PyTypeObject *)PyObject_GetAttrString(torch, "Tensor") : NULL;
     Py_XDECREF(torch);
     held_objects = tensor_type ? PyDict_New() : NULL;
-    return held_objects && PyModule_AddType(module, &handle_type) == 0;
+    if (!held_objects)
+        return false;
+    ragged_type = (PyTypeObject *)PyObject_CallFunction(
+        (PyObject *)&PyType_Type, "s(O){sssss()}", "Ragged", &PyTuple_Type, "__module__",
+        "batchlift", "__doc__", "The examples of a batch, which may differ in shape: see ragged.",
+        "__slots__");
+    return ragged_type && PyModule_AddType(module, ragged_type) == 0 &&
+           PyModule_AddType(module, &handle_type) == 0;
 }

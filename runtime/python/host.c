@@ -14,7 +14,8 @@ static PyMethodDef *apply_method;
 static PyCFunction own_method;
 static PyObject *apply_hook;
 
-/* A tuple of (a module's dict, a name, its replacement), and a dict of what the names stood for. */
+/* A tuple of (a module's name, a name in it, its replacement), and a dict of what the names stood
+ * for. A module that has not been imported is passed over. */
 static PyObject *replacements, *replaced;
 
 static PyGetSetDef *tensor_hooks;
@@ -76,26 +77,50 @@ static int diverted_set_hooks(PyObject *tensor, PyObject *hooks, void *closure) 
     return refused ? -1 : own_set_hooks(tensor, hooks, closure);
 }
 
+static PyObject *namespace_of(PyObject *entry) {
+    PyObject *module = PyDict_GetItem(PyImport_GetModuleDict(), PyTuple_GET_ITEM(entry, 0));
+    return module && PyModule_Check(module) ? PyModule_GetDict(module) : NULL;
+}
+
 static void restore_names(void) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(replacements); i++) {
         PyObject *entry = PyTuple_GET_ITEM(replacements, i), *name = PyTuple_GET_ITEM(entry, 1);
-        PyObject *own = PyDict_GetItem(replaced, name);
-        if (own) /* this cannot fail, since the key is there already */
-            PyDict_SetItem(PyTuple_GET_ITEM(entry, 0), name, own);
+        PyObject *namespace = namespace_of(entry), *own = PyDict_GetItem(replaced, name);
+        if (own && namespace && PyDict_GetItem(namespace, name) == PyTuple_GET_ITEM(entry, 2))
+            PyDict_SetItem(namespace, name, own); /* this cannot fail: the key is there already */
     }
-    PyDict_Clear(replaced);
 }
 
 static bool replace_names(void) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(replacements); i++) {
-        PyObject *entry = PyTuple_GET_ITEM(replacements, i);
-        PyObject *namespace = PyTuple_GET_ITEM(entry, 0), *name = PyTuple_GET_ITEM(entry, 1);
-        PyObject *own = PyDict_GetItem(namespace, name);
-        if (own && (PyDict_SetItem(replaced, name, own) < 0 ||
-                    PyDict_SetItem(namespace, name, PyTuple_GET_ITEM(entry, 2)) < 0))
+        PyObject *entry = PyTuple_GET_ITEM(replacements, i), *name = PyTuple_GET_ITEM(entry, 1);
+        PyObject *namespace = namespace_of(entry), *replacement = PyTuple_GET_ITEM(entry, 2);
+        PyObject *own = namespace ? PyDict_GetItem(namespace, name) : NULL;
+        if (own && own != replacement &&
+            (PyDict_SetItem(replaced, name, own) < 0 ||
+             PyDict_SetItem(namespace, name, replacement) < 0))
             return false;
     }
     return true;
+}
+
+PyObject *host_replaced(PyObject *module, PyObject *name) {
+    (void)module;
+    return PyObject_GetItem(replaced, name);
+}
+
+PyMethodDef *find_method(PyTypeObject *type, const char *name, int flags) {
+    PyObject *found = PyDict_GetItemString(type->tp_dict, name);
+    if (found && Py_IS_TYPE(found, &PyMethodDescr_Type) &&
+        ((PyMethodDescrObject *)found)->d_method->ml_flags == flags)
+        return ((PyMethodDescrObject *)found)->d_method;
+    PyErr_Format(PyExc_ImportError, "Batchlift cannot serve this torch's %s.%s", type->tp_name,
+                 name);
+    return NULL;
+}
+
+bool host_is_in_callback(void) {
+    return own_callbacks > 0;
 }
 
 PyObject *host_in_transform(PyObject *module, PyObject *unused) {
@@ -122,6 +147,7 @@ bool host_enter(void) {
                                                        : diverted_positional_apply;
         tracking->get = diverted_tracking;
         reading_divert();
+        legacy_types_divert();
         tensor_hooks->set = diverted_set_hooks;
     }
     callbacks++;
@@ -135,6 +161,7 @@ void host_leave(void) {
         return;
     indexing_restore();
     reading_restore();
+    legacy_types_restore();
     apply_method->ml_meth = own_method;
     tracking->get = own_tracking;
     tensor_hooks->set = own_set_hooks;
@@ -143,14 +170,13 @@ void host_leave(void) {
 
 PyObject *host_set_hooks(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *apply, *on_apply, *requires_grad, *hooks, *names, *unused;
-    if (!PyArg_ParseTuple(args, "O!OO!O!O!", &PyClassMethodDescr_Type, &apply, &on_apply,
+    PyObject *apply, *on_apply, *requires_grad, *hooks, *float_tensor, *names, *unused;
+    if (!PyArg_ParseTuple(args, "O!OO!O!OO!", &PyClassMethodDescr_Type, &apply, &on_apply,
                           &PyGetSetDescr_Type, &requires_grad, &PyGetSetDescr_Type, &hooks,
-                          &PyTuple_Type, &names))
+                          &float_tensor, &PyTuple_Type, &names))
         return NULL;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); i++)
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(names, i), "O!UO", &PyDict_Type, &unused, &unused,
-                              &unused))
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(names, i), "UUO", &unused, &unused, &unused))
             return NULL;
     if (!replaced)
         replaced = PyDict_New();
@@ -160,7 +186,8 @@ PyObject *host_set_hooks(PyObject *module, PyObject *args) {
     if (callbacks > 0 || (method->ml_flags & ~METH_KEYWORDS) != (METH_CLASS | METH_VARARGS))
         return PyErr_Format(PyExc_ImportError,
                             "Batchlift cannot serve this torch's autograd.Function.apply");
-    if (!reading_start(PyDescr_TYPE(requires_grad)))
+    if (!reading_start(PyDescr_TYPE(requires_grad)) ||
+        !legacy_types_start(PyDescr_TYPE(requires_grad), Py_TYPE(float_tensor)))
         return NULL;
     apply_method = method;
     tracking = ((PyGetSetDescrObject *)requires_grad)->d_getset;

@@ -1,5 +1,6 @@
-/* In x[i], PyTorch reads a 0-dim integer tensor `i` on the host, which a mapped one refuses. While
- * some thread is in a callback, a subscript that fails gets a second try in batchlift._indexing. */
+/* In x[i], PyTorch reads a 0-dim integer tensor `i` on the host, which would split a batch by its
+ * values. While some thread is in a callback, such a subscript is offered to batchlift._indexing.
+ */
 #include "module.h"
 
 static const char *const type_names[][2] = {{"torch", "Tensor"}, {"torch.nn", "Parameter"}};
@@ -8,39 +9,47 @@ enum { TYPES = sizeof type_names / sizeof type_names[0] };
 static PyMappingMethods *slots[TYPES];
 static PyMappingMethods own; /* what both types inherit from their C base */
 
-/* With an error set. The hook gives NotImplemented to let that error stand. */
-static PyObject *try_again(const char *hook, PyObject *tensor, PyObject *index, PyObject *value) {
-    if (!PyErr_ExceptionMatches(PyExc_RuntimeError))
-        return NULL;
-    PyObject *type, *error, *trace;
-    PyErr_Fetch(&type, &error, &trace);
+static bool is_0_dim_tensor(PyObject *item) {
+    if (!is_tensor_object(item))
+        return false;
+    bl_scope scope = bl_enter();
+    bl_value tensor = to_value(item);
+    bool found = !bl_failed(tensor) && bl_rank(tensor) == 0;
+    bl_leave(scope, BL_NONE);
+    PyErr_Clear();
+    return found;
+}
+
+/* Gives NotImplemented to leave the subscript to PyTorch. */
+static PyObject *offer(const char *hook, PyObject *tensor, PyObject *index, PyObject *value) {
+    bool found = is_0_dim_tensor(index);
+    for (Py_ssize_t i = 0; PyTuple_Check(index) && i < PyTuple_GET_SIZE(index); i++)
+        found = found || is_0_dim_tensor(PyTuple_GET_ITEM(index, i));
+    if (!found || !host_is_in_callback())
+        Py_RETURN_NOTIMPLEMENTED;
     PyObject *module = PyImport_ImportModule("batchlift._indexing");
     PyObject *result =
         module ? PyObject_CallMethod(module, hook, value ? "OOO" : "OO", tensor, index, value)
                : NULL;
     Py_XDECREF(module);
-    if (result == Py_NotImplemented) {
-        Py_DECREF(result);
-        PyErr_Restore(type, error, trace);
-        return NULL;
-    }
-    Py_XDECREF(type);
-    Py_XDECREF(error);
-    Py_XDECREF(trace);
     return result;
 }
 
 static PyObject *get_item(PyObject *tensor, PyObject *index) {
-    PyObject *result = own.mp_subscript(tensor, index);
-    return result ? result : try_again("get_item", tensor, index, NULL);
+    PyObject *result = offer("get_item", tensor, index, NULL);
+    if (result == Py_NotImplemented)
+        Py_SETREF(result, own.mp_subscript(tensor, index));
+    return result;
 }
 
 static int set_item(PyObject *tensor, PyObject *index, PyObject *value) {
-    if (own.mp_ass_subscript(tensor, index, value) == 0)
-        return 0;
-    PyObject *result = value ? try_again("set_item", tensor, index, value) : NULL;
+    PyObject *result =
+        value ? offer("set_item", tensor, index, value) : Py_NewRef(Py_NotImplemented);
+    int status = result == Py_NotImplemented ? own.mp_ass_subscript(tensor, index, value)
+                 : result                    ? 0
+                                             : -1;
     Py_XDECREF(result);
-    return result ? 0 : -1;
+    return status;
 }
 
 static bool find_slots(void) {

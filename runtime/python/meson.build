@@ -14,6 +14,7 @@ if python_dep.found()
         'convert.c',
         'host.c',
         'indexing.c',
+        'legacy_types.c',
         'module.c',
         'reading.c',
     )

@@ -3,6 +3,7 @@
 
 static PyMethodDef methods[] = {
     {"set_hooks", host_set_hooks, METH_VARARGS, "Sets what PyTorch's functions are diverted to."},
+    {"replaced", host_replaced, METH_O, "PyTorch's own function of a name that is diverted."},
     {"host_apply", host_apply, METH_VARARGS, "PyTorch's own autograd.Function.apply."},
     {"in_transform", host_in_transform, METH_NOARGS, "Whether a transform is running here."},
     {NULL},

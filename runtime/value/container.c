@@ -37,6 +37,7 @@ static bl_value container_new(size_t count, const bl_value *items, const bl_valu
         own[i] = value_retain(i < count ? items[i] : keys[i - count]);
     fresh->container.count = count;
     fresh->container.items = own;
+    fresh->ragged = false;
     fresh->depth = (uint8_t)(depth + 1);
     fresh->descendants = (uint32_t)descendants;
     return handle;
@@ -108,7 +109,20 @@ static const bl_value *keys_of(bl_value dict) {
 
 bl_value with_items(bl_value container, const bl_value *items) {
     TRY(container);
-    return container_new(item_count(container), items, keys_of(container));
+    return is_ragged(container) ? ragged_new(item_count(container), items)
+                                : container_new(item_count(container), items, keys_of(container));
+}
+
+bool is_ragged(bl_value value) {
+    const slot *held = slot_if(value, BL_KIND_TUPLE);
+    return held && held->ragged;
+}
+
+bl_value ragged_new(size_t count, const bl_value *items) {
+    bl_value tuple = container_new(count, items, NULL);
+    if (is_tuple(tuple))
+        slot_of(tuple)->ragged = true;
+    return tuple;
 }
 
 bl_value pack_(const void *members, size_t size) {

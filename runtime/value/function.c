@@ -35,6 +35,15 @@ bl_value function_state(bl_value f, bl_value (*run)(bl_value state, bl_value arg
     return held && held->owner.run == run ? held->owner.state : BL_NONE;
 }
 
+void function_set_class_name(bl_value closure, const char *name) {
+    slot_of(closure)->owner.class_name = name;
+}
+
+const char *function_class_name(bl_value f) {
+    const slot *held = slot_if(f, BL_KIND_FUNCTION);
+    return held ? held->owner.class_name : NULL;
+}
+
 bool function_is_ours(bl_value f) {
     return slot_of(f)->owner.run != NULL;
 }

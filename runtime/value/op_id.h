@@ -27,4 +27,10 @@ static inline uint64_t op_id(const char *stem, const char *overload) {
     return hash << 3 | OP_ID_TAG;
 }
 
+static inline uint64_t hash_word(uint64_t hash, uint64_t word) {
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15U;
+    hash = (hash ^ hash >> 32) * 0xd6e8feb86659fd93U;
+    return (hash ^ hash >> 29) + 1;
+}
+
 #endif

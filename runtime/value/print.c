@@ -120,6 +120,7 @@ static void put_container(printer *p, bl_value container) {
     bool tuple = is_tuple(container), tagged = p->brief && is_tagged_dict(container);
     size_t count = item_count(container), first = tagged;
     const char *class_name = tagged ? bl_as_string(bl_key_at(container, 0)) + 1 : "";
+    class_name = is_ragged(container) ? "ragged" : class_name;
     put(p, "%.*s%s", (int)strcspn(class_name, " "), class_name, tuple || tagged ? "(" : "{");
     for (size_t i = first; i < count && !stopped(p); i++) {
         put(p, "%s", i > first ? ", " : "");
@@ -172,7 +173,10 @@ static void put_value(printer *p, bl_value value) {
         put_container(p, value);
         break;
     case BL_KIND_FUNCTION:
-        put(p, "%s%s", op ? "the op " : "a function", op ? op : "");
+        if (function_class_name(value))
+            put(p, "an object of the class %s", function_class_name(value));
+        else
+            put(p, "%s%s", op ? "the op " : "a function", op ? op : "");
         break;
     case BL_KIND_OPAQUE:
         put(p, "an opaque object");

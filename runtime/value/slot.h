@@ -22,6 +22,7 @@ typedef struct slot {
     uint32_t index;
     struct slot *next; /* in a free list */
     uint8_t kind, depth;
+    bool ragged;          /* a tuple whose items are the examples of a batch */
     uint32_t descendants; /* of a container, counting each repeat of a branch */
     union {
         int64_t integer;
@@ -44,6 +45,7 @@ typedef struct slot {
             bl_callback callback;
             bl_value (*run)(bl_value state, bl_value args);
             bl_value state;
+            const char *class_name; /* of the host's object that a closure stands for */
         } owner;
     };
 } slot;

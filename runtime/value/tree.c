@@ -50,7 +50,12 @@ typedef struct prefix_walk {
     bool whole; /* the prefix must reach every leaf */
     prefix_visitor visit;
     void *context;
+    bool stops_at_ragged;
 } prefix_walk;
+
+static bool goes_into(const prefix_walk *walk, bl_value value) {
+    return is_branch(value) && !(walk->stops_at_ragged && is_ragged(value));
+}
 
 static bl_value mismatch(bl_value tree, bl_value prefix, const tree_path *path, const char *name) {
     return fail("%s%s is %s, which does not match %s", name, path_text(path), describe(prefix),
@@ -59,12 +64,13 @@ static bl_value mismatch(bl_value tree, bl_value prefix, const tree_path *path, 
 
 static bl_value walk_prefix(bl_value tree, bl_value prefix, const tree_path *path,
                             const prefix_walk *walk) {
-    bool descends = is_branch(prefix);
+    bool descends = goes_into(walk, prefix), has_items = goes_into(walk, tree);
     size_t count = item_count(tree);
-    if (descends ? bl_kind_of(prefix) != bl_kind_of(tree) || item_count(prefix) != count
-                 : walk->whole && is_branch(tree))
+    if (descends
+            ? !has_items || bl_kind_of(prefix) != bl_kind_of(tree) || item_count(prefix) != count
+            : walk->whole && has_items)
         return mismatch(tree, prefix, path, walk->name);
-    if (!is_branch(tree))
+    if (!has_items)
         return walk->visit(tree, prefix, path, walk->context);
     bl_value few[FEW], *mapped = count <= FEW ? few : scratch(count, sizeof *mapped);
     if (!mapped)
@@ -86,6 +92,13 @@ bl_value tree_map_prefix(bl_value tree, bl_value prefix, const char *name, prefi
     TRY(tree);
     TRY(prefix);
     return walk_prefix(tree, prefix, NULL, &(prefix_walk){name, false, visit, context});
+}
+
+bl_value map_examples(bl_value tree, bl_value prefix, const char *name, prefix_visitor visit,
+                      void *context) {
+    TRY(tree);
+    TRY(prefix);
+    return walk_prefix(tree, prefix, NULL, &(prefix_walk){name, false, visit, context, true});
 }
 
 static void gather_leaves(bl_value tree, bl_value *leaves, size_t *count) {
@@ -121,6 +134,31 @@ bl_value tree_leaves_like(bl_value like, bl_value tree, const char *name) {
     TRY(like);
     TRY(tree);
     return bl_tree_leaves(walk_prefix(like, tree, NULL, &(prefix_walk){name, true, take_entry}));
+}
+
+typedef struct leaf_list {
+    bl_value *leaves;
+    size_t count;
+} leaf_list;
+
+static bl_value list_entry(bl_value leaf, bl_value entry, const tree_path *path, void *context) {
+    (void)leaf, (void)path;
+    leaf_list *list = context;
+    if (!grow_array(&list->leaves, list->count, sizeof *list->leaves))
+        return OUT_OF_MEMORY;
+    list->leaves[list->count++] = entry;
+    return BL_NONE;
+}
+
+bl_value examples_like(bl_value like, bl_value tree, const char *name) {
+    TRY(like);
+    TRY(tree);
+    leaf_list list = {0};
+    bl_value walked =
+        walk_prefix(like, tree, NULL, &(prefix_walk){name, true, list_entry, &list, true});
+    bl_value leaves = bl_failed(walked) ? walked : bl_tuple(list.count, list.leaves);
+    memory_free(list.leaves);
+    return leaves;
 }
 
 typedef struct leaf_source {

@@ -24,8 +24,15 @@ typedef bl_value (*prefix_visitor)(bl_value leaf, bl_value entry, const tree_pat
 bl_value tree_map_prefix(bl_value tree, bl_value prefix, const char *name, prefix_visitor visit,
                          void *context);
 
+/* The same, but a ragged batch counts as one leaf. */
+bl_value map_examples(bl_value tree, bl_value prefix, const char *name, prefix_visitor visit,
+                      void *context);
+
 /* The leaves of `tree` in the order of those of `like`, whose structure it must have. */
 bl_value tree_leaves_like(bl_value like, bl_value tree, const char *name);
+
+/* The same, but a ragged batch counts as one leaf. */
+bl_value examples_like(bl_value like, bl_value tree, const char *name);
 
 /* The structure of `like`, holding the items of the tuple `leaves`. */
 bl_value tree_unflatten(bl_value like, bl_value leaves);

@@ -101,6 +101,10 @@ const bl_value *items_of(bl_value container);
 /* A container of the same kind and keys as `container`, holding `items`. */
 bl_value with_items(bl_value container, const bl_value *items);
 
+/* A ragged batch is a tuple with a mark, which with_items keeps. */
+bool is_ragged(bl_value value);
+bl_value ragged_new(size_t count, const bl_value *items);
+
 /* A struct whose members are all values, as a tuple and back. That is how a function keeps a state
  * with named parts. If the tuple is an error, so is each member.
  *     bl_value state = PACK(mapping, .f = f, .in_dims = in_dims);
@@ -130,6 +134,10 @@ bl_value function_with_state(bl_value (*run)(bl_value state, bl_value args), bl_
 
 /* The state of a function that was made with `run`; none for any other value. */
 bl_value function_state(bl_value f, bl_value (*run)(bl_value state, bl_value args));
+
+/* A closure may stand for an object of the host's. For any other value the name is NULL. */
+void function_set_class_name(bl_value closure, const char *name);
+const char *function_class_name(bl_value f);
 
 /* Whether a function comes from function_with_state, and not from the user. */
 bool function_is_ours(bl_value f);

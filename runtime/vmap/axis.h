@@ -12,6 +12,7 @@ typedef struct named_axis {
 } named_axis;
 
 /* bl_vmap_with, whose levels take the name and the refusal of `axis`, a tuple or none. */
-bl_value vmap_along(bl_value axis, bl_value f, bl_value in_dims, bl_randomness randomness);
+bl_value vmap_along(bl_value axis, bl_value f, bl_value in_dims, bl_randomness randomness,
+                    bl_fallback fallback);
 
 #endif

@@ -5,6 +5,7 @@
 #include "vmap/batch_level.h"
 
 #include <string.h>
+#include <time.h>
 
 static _Thread_local batch_observer *observer;
 
@@ -12,6 +13,18 @@ batch_observer *batch_observe(batch_observer *next) {
     batch_observer *previous = observer;
     observer = next;
     return previous;
+}
+
+double batch_report_time(void) {
+    struct timespec time = {0};
+    if (observer)
+        clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+void batch_report_split(bl_value read, size_t group_count, double started) {
+    if (observer && observer->split && !bl_failed(read))
+        observer->split(observer, bl_as_string(read), group_count, batch_report_time() - started);
 }
 
 const batching_rule *batch_rule_of(const op_record *op) {
@@ -95,11 +108,12 @@ static bl_value take_step(batch_call *c, batch_way way) {
 static bl_value run_mapped(batch_call *c, batch_way *way) {
     *way = first_way(c->op, c->rule);
     bl_value result = take_step(c, *way);
-    if (result.bits != DECLINE.bits)
-        return result;
-    TRY(batch_read_arguments(c));
-    *way = way_without_rule(c->op);
-    return take_step(c, *way);
+    if (result.bits == DECLINE.bits) {
+        TRY(batch_read_arguments(c));
+        *way = way_without_rule(c->op);
+        result = take_step(c, *way);
+    }
+    return bl_failed(result) && *way != WAY_COMPOSITE ? batch_after_failure(c, result) : result;
 }
 
 /* Whether an outer vmap would run this composite by a rule, which expanding it here would miss. */
@@ -112,7 +126,14 @@ static bool has_rule_below(const op_record *op, const bl_value *args) {
     return false;
 }
 
-static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
+bl_value batch_permit_draw(batch_level *self, const op_record *op, const bl_value *args) {
+    if (self->randomness == BL_RANDOMNESS_ERROR)
+        return fail("the op draws random numbers. Set vmap's randomness to \"different\" "
+                    "(BL_RANDOMNESS_DIFFERENT) or \"same\" (BL_RANDOMNESS_SAME)");
+    return self->marks ? random_mark_first(self->marks, op, args) : BL_NONE;
+}
+
+static bl_value run_call(level *base, const op_record *op, const bl_value *args) {
     batch_level *self = (batch_level *)base;
     bool wrapped = false, mapped = false;
     for (tensor_walk walk = walk_tensors(op, args); !mapped && next_tensor(&walk);) {
@@ -123,11 +144,6 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
     if (wrapped && op_autocasts(op, args))
         return call_libtorch(op, args, SHIM_ENTER_AUTOCAST);
     bool draws = op_draws(op, args), composite = op_is_composite(op);
-    if (draws && !composite && self->randomness == BL_RANDOMNESS_ERROR)
-        return fail("the op draws random numbers. Set vmap's randomness to \"different\" "
-                    "(BL_RANDOMNESS_DIFFERENT) or \"same\" (BL_RANDOMNESS_SAME)");
-    if (draws && self->marks)
-        TRY(random_add_mark(self->marks, op, args));
     if (!mapped && composite && (draws || (wrapped && !has_rule_below(op, args))))
         return call_composite(op, args);
     if (!mapped && !(draws && self->randomness == BL_RANDOMNESS_DIFFERENT))
@@ -147,21 +163,32 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
     return observer ? observer->around(observer, &c, run_mapped) : run_mapped(&c, &way);
 }
 
-static const level_type batch_type = {.name = "vmap", .run = run_op};
+static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
+    batch_level *self = (batch_level *)base;
+    if (!is_none(self->split.read))
+        return batch_after_split(self, op, args);
+    self->op_count++;
+    atomic_store_explicit(&base->refused_memory, false, memory_order_relaxed);
+    if (!op_draws(op, args) || op_is_composite(op))
+        return run_call(base, op, args);
+    TRY(batch_permit_draw(self, op, args));
+    return draw_logged(self, op, args, run_call);
+}
+
+static const level_type batch_type = {
+    .name = "vmap", .run = run_op, .agree = batch_level_agree, .take_singly = batch_take_singly};
 
 batch_level *as_batch(level *any) {
     return any && any->type == &batch_type ? (batch_level *)any : NULL;
 }
 
-bl_value batch_open(int64_t size, bl_randomness randomness, bl_fallback fallback,
-                    batch_level **opened) {
-    for (level *outer = level_current(); outer && !fallback; outer = outer->parent)
-        fallback = as_batch(outer) ? as_batch(outer)->fallback : fallback;
+batch_level *as_vmap(level *any) {
+    return as_batch(any) ? as_batch(any) : as_single(any);
+}
+
+bl_value batch_open(batch_level **opened) {
     level *base;
     TRY(level_open(&batch_type, sizeof(batch_level), &base));
-    batch_level *self = *opened = (batch_level *)base;
-    self->size = size;
-    self->randomness = randomness;
-    self->fallback = fallback ? fallback : default_fallback();
+    *opened = (batch_level *)base;
     return BL_NONE;
 }

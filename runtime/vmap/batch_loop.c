@@ -5,7 +5,6 @@
 #include "vmap/batch_level.h"
 
 #include <batchlift/ops.h>
-#include <inttypes.h>
 
 typedef struct example_pick {
     const level *owner;
@@ -28,18 +27,39 @@ static bl_value run_example(const batch_call *c, int64_t index) {
     return dispatch(c->op, args);
 }
 
+static bool can_be_stacked(bl_value a, bl_value b) {
+    bool agree = item_count(a) == item_count(b);
+    for (size_t k = 0; agree && k < item_count(a); k++) {
+        bl_value left = items_of(a)[k], right = items_of(b)[k];
+        agree = is_tensor(left) && is_tensor(right) ? bl_same(bl_shape(left), bl_shape(right))
+                                                    : bl_same(left, right);
+    }
+    return agree;
+}
+
+bl_value batch_one_example(const batch_call *c, int64_t index) {
+    level *previous = level_switch(c->level->base.parent);
+    bl_value result = run_example(c, index);
+    level_switch(previous);
+    return result;
+}
+
+/* `leaves` has each example's flat results. */
+static bl_value split_by_outline(batch_call *c, const bl_value *leaves) {
+    int64_t *keys = memory_new((size_t)c->size, sizeof *keys);
+    if (!keys)
+        return OUT_OF_MEMORY;
+    for (int64_t i = 0; i < c->size; i++)
+        keys[i] = outline_key(leaves[i]);
+    return batch_split_by(c->level, keys, c->op->stem);
+}
+
+static bl_value wrap_first(bl_value leaf, void *self) {
+    return is_tensor(leaf) ? wrap_local(self, leaf) : leaf;
+}
+
 /* `column` has one result of each example. */
 static bl_value stack_column(batch_call *c, const bl_value *column) {
-    for (int64_t i = 1; i < c->size; i++) {
-        bool agree = is_tensor(column[0]) && is_tensor(column[i])
-                         ? bl_same(bl_shape(column[0]), bl_shape(column[i]))
-                         : bl_same(column[0], column[i]);
-        if (!agree)
-            return fail("the result depends on the values: example 0 gives %s and example %" PRId64
-                        " gives %s, which cannot be stacked. Use an op whose result has a fixed "
-                        "shape, such as where",
-                        describe(column[0]), i, describe(column[i]));
-    }
     if (!is_tensor(column[0]))
         return column[0];
     return wrap(&c->level->base, bl_stack(bl_tuple((size_t)c->size, column), 0), true);
@@ -52,15 +72,18 @@ static bl_value run_examples(batch_call *c) {
         return OUT_OF_MEMORY;
     bool same_draws = c->randomness == BL_RANDOMNESS_SAME && op_draws(c->op, c->given);
     bl_value first = BL_NONE, mark = same_draws ? random_mark(c->op, c->given) : BL_NONE;
+    bool agree = true;
     for (size_t i = 0; i < size; i++) {
         TRY(same_draws ? random_rewind(mark) : BL_NONE);
         bl_scope scope = bl_enter();
         bl_value result = bl_leave(scope, run_example(c, (int64_t)i));
         TRY(leaves[i] = bl_tree_leaves(result));
         first = i == 0 ? result : first;
-        if (item_count(leaves[i]) != item_count(leaves[0]))
-            return fail(
-                "the number of results depends on the values, and differs between examples");
+        agree = agree && can_be_stacked(leaves[0], leaves[i]);
+    }
+    if (!agree) {
+        TRY(split_by_outline(c, leaves));
+        return tree_map(first, wrap_first, c->level);
     }
     size_t count = item_count(leaves[0]);
     bl_value *stacked = scratch(count, sizeof *stacked);

@@ -126,10 +126,11 @@ static bl_value separate_leaf(bl_value leaf, void *context) {
     const separation *job = context;
     cell *wrapped = cell_at(&job->level->base, leaf);
     if (wrapped && wrapped->stands_for_view)
-        return fail(
-            "cannot write into `%s` (%s): it was cut out at a per-example offset, so it is a "
-            "copy and not a view. Write with index_put_ (x[i, j] = v), or clone it first",
-            job->name, describe(leaf));
+        TRY(batch_take_singly(
+            &job->level->base, "where they write",
+            fail("cannot write into `%s` (%s): it was cut out at a per-example offset, so it is a "
+                 "copy and not a view. Write with index_put_ (x[i, j] = v), or clone it first",
+                 job->name, describe(leaf))));
     if (!is_tensor(leaf) || (wrapped && wrapped->batched))
         return leaf;
     if (!wrapped)

@@ -97,6 +97,10 @@ bl_value expected_dtype(const batch_call *c, size_t index);
  * none. */
 bl_value fit(const batch_call *c, bl_value results);
 
+/* The one value that all examples have in `values`, for the rule to read on the host. If they
+ * differ, the batch is split (split.h), or under BL_FALLBACK_ERROR it is an error. */
+bl_value batch_agree(batch_call *c, bl_value values);
+
 /* Says that the `index`th result has no batch dim, being the same for all examples. */
 void share_result(batch_call *c, size_t index);
 
@@ -123,6 +127,9 @@ bl_value run_batching_definition(const op_call *call);
 typedef struct batch_observer {
     bl_value (*around)(struct batch_observer *self, batch_call *c,
                        bl_value (*proceed)(batch_call *c, batch_way *way));
+    /* Optional: is told that `read` has split a batch, after a run of that many seconds. */
+    void (*split)(struct batch_observer *self, const char *read, size_t group_count,
+                  double seconds);
 } batch_observer;
 
 /* Sets this thread's observer, or none with NULL, and returns the previous one. */

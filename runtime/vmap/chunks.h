@@ -7,10 +7,10 @@
 typedef struct chunking {
     bl_value args, in_dims; /* what is mapped has the batch as dim 0 */
     int64_t size;
-    int64_t most; /* examples in a chunk */
+    int64_t most; /* examples in a chunk; a step may change it for those that follow */
     bool even;    /* the chunks differ by at most one example; otherwise only the last is short */
     /* Takes the chunk's arguments and what the last call gave, at first none. */
-    bl_value (*step)(const struct chunking *job, bl_value args, bl_value so_far);
+    bl_value (*step)(struct chunking *job, bl_value args, bl_value so_far);
     void *context;
     /* The rest is run_chunks's: the chunk at hand, and whether it is the last. */
     int64_t start, length;

@@ -7,7 +7,8 @@
 /* The function that gives (f's result, report), where the report tells how the vmaps inside `f` ran
  * their ops. It is a tuple of dicts, slowest first, with the keys "op", "way" ("rule", "derived",
  * "composite" or "loop"), "calls" and "seconds". The time of an op leaves out that of the reported
- * ops inside it. */
+ * ops inside it. A read on the host that split a batch has a row whose way is "split", with the
+ * time of the runs that it ended, and the number of groups under one more key, "groups". */
 BL_API bl_value bl_report(bl_value f);
 
 typedef struct bl_check_options {

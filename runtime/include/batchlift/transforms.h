@@ -34,10 +34,19 @@ typedef struct bl_vmap_options {
     bl_fallback fallback;
     /* Names the batch for the collectives in <batchlift/collectives.h>. The text is copied. */
     const char *axis_name;
+    /* In place of chunk_size: the bytes that a chunk's tensors may take at a time, apart from the
+     * arguments and the result. The first examples measure that. A chunk has at least one. */
+    int64_t memory_budget;
 } bl_vmap_options;
 
-/* The function that gives what `f` gives on each example, stacked. */
+/* The function that gives what `f` gives on each example, stacked. Where examples disagree on
+ * something that `f` reads on the host, it runs again on each group of them that agrees. A result
+ * whose shape differs between examples is ragged. */
 BL_API bl_value bl_vmap_with(bl_value f, const bl_vmap_options *options);
+
+/* From a tuple of tensors that may differ in shape, a ragged batch: a tuple of the same items,
+ * which vmap and clipping map over as they do over a tensor's dim 0. */
+BL_API bl_value bl_ragged(bl_value examples);
 
 typedef struct bl_grad_options {
     size_t size;
@@ -76,6 +85,8 @@ typedef struct bl_jacobian_options {
     int64_t chunk_size;
     /* jacfwd and hessian run `f` under a vmap over the columns, with this randomness. */
     bl_randomness randomness;
+    /* In place of chunk_size, as for vmap. */
+    int64_t memory_budget;
 } bl_jacobian_options;
 
 /* For an `f` from real tensors to real tensors, the function that gives its Jacobian, or

@@ -24,8 +24,9 @@ from ._control import cond, scan, switch, while_loop
 from ._elementwise import cbrt, count_leading_zeros, popcount, reduce_precision
 from ._export import export_onnx
 from ._extras import check, register_batching_rule, report
-from ._native import Error
+from ._native import Error, Ragged
 from ._native import version as __version__
+from ._ragged import ragged
 from ._settings import empty_pool, set_fallback, set_pool_limit
 from ._transforms import (
     grad,
@@ -42,6 +43,7 @@ from ._transforms import (
 
 __all__ = [
     "Error",
+    "Ragged",
     "__version__",
     "all_gather",
     "all_to_all",
@@ -70,6 +72,7 @@ __all__ = [
     "jacrev",
     "jvp",
     "popcount",
+    "ragged",
     "reduce_precision",
     "reduce_scatter",
     "register_batching_rule",

@@ -17,11 +17,19 @@ def _tensors(values: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     return tuple(value for value in values if isinstance(value, torch.Tensor))
 
 
+def _in_graph(values: Sequence[Any]) -> tuple[Any, ...]:
+    found = iter(_native.functions["autograd_inputs"](_tensors(values)))
+    return tuple(next(found) if isinstance(value, torch.Tensor) else value for value in values)
+
+
 def run_backward(
     outputs: Any, cotangents: Any, keep: Any, create_graph: Any, inputs: Any, *args: Any, **kw: Any
 ) -> Any:
     if _native.in_transform():
-        name = "backward()" if kw.get("accumulate_grad") else "torch.autograd.grad"
+        accumulates = kw.get("accumulate_grad")
+        if not accumulates:
+            outputs, inputs = _in_graph(outputs), _in_graph(inputs)
+        name = "backward()" if accumulates else "torch.autograd.grad"
         _check(name, _tensors(outputs), _tensors(inputs) if inputs else None)
     return _own_run_backward(outputs, cotangents, keep, create_graph, inputs, *args, **kw)
 
@@ -29,7 +37,7 @@ def run_backward(
 def functional_grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     """This gives zeros without asking the engine, for outputs that seem to be constants."""
     if _native.in_transform():
-        _check("torch.autograd.functional", _tensors(outputs), _tensors(inputs))
+        _check("torch.autograd.functional", _tensors(outputs), _in_graph(_tensors(inputs)))
     return _own_functional_grad(outputs, inputs, *args, **kwargs)
 
 

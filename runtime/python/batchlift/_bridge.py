@@ -11,14 +11,15 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree as pytree
 
 from . import _native
-from ._subclasses import keeping_subclasses
+from ._mappings import Outline, outline_of
 
 _LEAVES = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
 
@@ -51,7 +52,8 @@ class _Kind:
     def __init__(self, node_type: Any, context: Any) -> None:
         self.node_type = node_type
         self.context = context
-        self.tag = f"<{node_type.__name__} {next(self._numbers)}>"
+        name = (context.cls if node_type is Outline else node_type).__name__
+        self.tag = f"<{name} {next(self._numbers)}>"
         self._by_tag[self.tag] = self
 
     @classmethod
@@ -68,7 +70,7 @@ class _Kind:
 
     def labels(self, count: int) -> list[str]:
         """What messages call the children: a mapping's keys, or else positions."""
-        keys = self.context
+        keys = [*self.context.keys] if self.node_type is Outline else self.context
         named = type(keys) is list and all(map(_is_plain_key, keys))
         return keys if named and len(set(keys)) == len(keys) == count else [*map(str, range(count))]
 
@@ -127,21 +129,28 @@ class Bridge:
             walk.left = math.inf
             _check_size(walk.root)
         depth += 1
-        if node_type is tuple:
+        if node_type is tuple or node_type is _native.Ragged:
             walk.left -= len(tree)
-            return tuple([self._lower(child, depth, walk) for child in tree])
+            return node_type([self._lower(child, depth, walk) for child in tree])
         if node_type is dict and all(map(_is_plain_key, tree)):
             walk.left -= len(tree)
             return {key: self._lower(child, depth, walk) for key, child in tree.items()}
         node_type = pytree._get_node_type(tree)
-        if node_type not in pytree.SUPPORTED_NODES:
+        if node_type in pytree.SUPPORTED_NODES:
+            children, context = pytree.SUPPORTED_NODES[node_type].flatten_fn(tree)
+        elif isinstance(tree, Mapping) and (context := self.outline(tree)):
+            node_type, children = Outline, [*tree.values()]
+        else:
             return self.lower_object(tree)
-        children, context = pytree.SUPPORTED_NODES[node_type].flatten_fn(tree)
         walk.left -= len(children)
         kind = _LIST if node_type is list else _Kind.of(node_type, context)
         self._kinds.add(kind)
         lowered = [self._lower(child, depth, walk) for child in children]
         return {kind.tag: (), **dict(zip(kind.labels(len(lowered)), lowered, strict=True))}
+
+    def outline(self, mapping: Mapping[Any, Any]) -> Outline | None:
+        """None makes the mapping a leaf."""
+        return outline_of(mapping)
 
     def lower_object(self, leaf: Any) -> Any:
         """A leaf of any but the usual types."""
@@ -168,6 +177,8 @@ class Bridge:
         if kind.node_type is _Constant:
             return kind.context
         children = [self.lift(child) for child in tree.values()][1:]
+        if kind.node_type is Outline:
+            return kind.context.filled(children)
         return pytree.SUPPORTED_NODES[kind.node_type].unflatten_fn(children, kind.context)
 
     def callback(self, func: Callable[..., Any], /, **kwargs: Any) -> Callable[..., Any]:
@@ -176,6 +187,8 @@ class Bridge:
 
     def apply(self, function: _native.Handle, *args: Any) -> Any:
         """Calls a function of the library on pytrees."""
+        if is_dynamo_compiling():
+            return torch.compiler.disable(self.apply)(function, *args)
         return self.lift(function(*self.lower(args)))
 
     def call(self, name: str, *args: Any) -> Any:
@@ -183,17 +196,9 @@ class Bridge:
         return self.apply(_native.functions[name], *args)
 
 
-def transformed(name: str, func: Callable[..., Any], *options: Any) -> Callable[..., Any]:
-    """`func` under the binding `name`. Keyword arguments reach it untransformed."""
-    if not callable(func):
-        raise TypeError(f"{name} takes a function, not {type(func).__name__}")
+class LastingBridge(Bridge):
+    """For the arguments of a function that is recorded once and then replayed."""
 
-    # The library's function lasts for one call: the garbage collector cannot see through it, and
-    # would never free a model that holds a transform of its own method.
-    @functools.wraps(func, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        bridge = Bridge()
-        callback = bridge.callback(keeping_subclasses(func, args), **kwargs)
-        return bridge.call(name, callback, *options)(*args)
-
-    return call
+    def outline(self, mapping: Mapping[Any, Any]) -> Outline | None:
+        outline = outline_of(mapping)
+        return outline and outline.for_recording()

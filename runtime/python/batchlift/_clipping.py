@@ -1,12 +1,29 @@
 """Norms and clipped sums of per-example gradients."""
 
-import functools
 import numbers
 from typing import Any, SupportsFloat
 
 from ._settings import RANDOMNESSES, choice
-from ._surroundings import lasting
+from ._surroundings import Lasting
+from ._transformed import Transformed
 from ._transforms import Function, _chunks
+
+
+class _ReadingBound(Transformed):
+    """Its first option is a max_norm that may change in place."""
+
+    def __init__(self, name: str, func: Function, *options: Any) -> None:
+        super().__init__(name, func, *options)
+        self._latest = self._clipping_to(float(options[0]))
+
+    def _clipping_to(self, bound: float) -> Lasting:
+        return Lasting(self._binding, self._func, bound, *self._options[1:])
+
+    def __call__(self, /, *args: Any) -> Any:  # type: ignore[override]
+        clipping, bound = self._latest, float(self._options[0])
+        if clipping._options[0] != bound:
+            clipping = self._latest = self._clipping_to(bound)
+        return clipping(*args)
 
 
 def clipped_grad(
@@ -30,20 +47,9 @@ def clipped_grad(
     """
     mode = choice("randomness", randomness, RANDOMNESSES)
     options = _chunks(chunk_size), mode, bool(float32_sum), bool(record_each_call)
-
-    @functools.lru_cache(maxsize=1)
-    def clipping_to(bound: float) -> Function:
-        return lasting("clipped_grad", loss, bound, *options)
-
-    first = clipping_to(float(max_norm))
     if isinstance(max_norm, numbers.Real):
-        return first
-
-    @functools.wraps(loss, updated=())
-    def call(*args: Any) -> Any:
-        return clipping_to(float(max_norm))(*args)
-
-    return call
+        return Lasting("clipped_grad", loss, float(max_norm), *options)
+    return _ReadingBound("clipped_grad", loss, max_norm, *options)
 
 
 def grad_norms(
@@ -55,4 +61,4 @@ def grad_norms(
 ) -> Function:
     """The function that gives the norms of `clipped_grad` alone."""
     mode = choice("randomness", randomness, RANDOMNESSES)
-    return lasting("grad_norms", loss, _chunks(chunk_size), mode, bool(record_each_call))
+    return Lasting("grad_norms", loss, _chunks(chunk_size), mode, bool(record_each_call))

@@ -4,14 +4,18 @@ import enum
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from . import _native
-from ._bridge import Bridge
+from ._bridge import Bridge, LastingBridge
 from ._settings import integer
 from ._surroundings import Watched, is_recording
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, enum.Enum)
 
@@ -20,7 +24,7 @@ class _CannotReplayError(Exception):
     pass
 
 
-class _Arguments(Bridge):
+class _Arguments(LastingBridge):
     def lower_object(self, leaf: Any) -> Any:
         if isinstance(leaf, _CONSTANTS):
             return self.lower_constant(leaf)
@@ -38,10 +42,10 @@ class _Results(Bridge):
         return leaf
 
 
-class Compiled:
+class Compiled(Generic[P, R]):
     """What `compile` returns. It holds the plans, so keep it for as long as you call it."""
 
-    def __init__(self, func: Callable[..., Any], cache_size: int) -> None:
+    def __init__(self, func: Callable[P, R], cache_size: int) -> None:
         functools.update_wrapper(self, func, updated=())
         self._func, self._watched, self._cache_size = func, Watched(func), cache_size
         self._arguments, self._results = _Arguments(), _Results()
@@ -57,14 +61,19 @@ class Compiled:
         args, kwargs = self._arguments.lift(Watched.unlabelled(lowered))
         return self._results.lower(self._watched(*args, **kwargs))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R
+        if is_dynamo_compiling():
+            result = torch.compiler.disable(self.__call__)(*args, **kwargs)
+            return result
         try:
             lowered = self._lower(args, kwargs)
         except _CannotReplayError:
             lowered = None
         if lowered is None:
             return self._func(*args, **kwargs)
-        return self._results.lift(self._handle(*lowered))
+        result = self._results.lift(self._handle(*lowered))
+        return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts without plans, which would hold the original's tensors."""
@@ -75,7 +84,7 @@ class Compiled:
             return self
         raise TypeError("compile cannot decorate a method; compile the bound method instead")
 
-    def plan(self, /, *args: Any, **kwargs: Any) -> str:
+    def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
         """Lists the plan for such arguments, or says why the function runs eagerly on them.
 
         Calls the function on them if it has not met such arguments yet.
@@ -87,7 +96,7 @@ class Compiled:
         return str(_native.functions["plan_of"](self._handle, lowered))
 
 
-def compile(func: Callable[..., Any], *, cache_size: int | None = None) -> Compiled:
+def compile(func: Callable[P, R], *, cache_size: int | None = None) -> Compiled[P, R]:
     """The function that gives what `func` gives, from a plan recorded for each kind of arguments.
 
     A replay does not run `func`, so pass what changes as arguments. It does see in-place updates

@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from ._bridge import Bridge, transformed
+from ._bridge import Bridge
 from ._settings import RANDOMNESSES, text
-from ._transforms import Argnums, Function
+from ._transformed import Transformed
+from ._transforms import Argnums, Function, P, R
 
 
-def report(func: Function) -> Function:
+def report(func: Callable[P, R]) -> Callable[P, tuple[R, Any]]:
     """The function that gives `(result, rows)`, where the rows tell how vmap ran each op.
 
     A row is a dict with the keys "op", "way", "calls" and "seconds". The slowest comes first.
+    A read on the host that split a batch has the way "split", and the number of "groups".
     """
-    return transformed("report", func)
+    return Transformed("report", func)
 
 
 def check(

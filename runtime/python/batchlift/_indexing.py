@@ -1,14 +1,41 @@
 """Subscripts that hold a 0-dim integer tensor with a value for each example; see indexing.c.
 
 Such an index removes its dim, as an int does. The result is a copy, since no view has another
-offset for each example: x[i, j] = v works, and x[i][j] = v is refused.
+offset for each example: x[i, j] = v works, and x[i][j] = v takes the examples one by one.
 """
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from . import _native
+
 _Split = tuple[list[torch.Tensor | None], tuple[Any, ...]]
+
+
+class _Recording(threading.local):
+    # While one example is recorded for all: the copies that stand for views, and their sources.
+    versions: list[tuple[torch.Tensor, int]] | None = None
+
+
+_recording = _Recording()
+_varies = _native.functions["varies"]
+
+
+@contextlib.contextmanager
+def for_any_example() -> Iterator[None]:
+    """Keeps a recording from taking the value of such an index for granted."""
+    outer, versions = _recording.versions, list[tuple[torch.Tensor, int]]()
+    _recording.versions = versions
+    try:
+        yield
+    finally:
+        _recording.versions = outer
+    if any(tensor._version != version for tensor, version in versions):
+        raise _native.Error("the loss writes to a tensor after indexing it by another")
 
 
 def _counts_a_mask_as_one_dim() -> bool:
@@ -28,7 +55,7 @@ def _is_hidden_integer(item: Any) -> bool:
         isinstance(item, torch.Tensor)
         and item.ndim == 0
         and item.dtype in (torch.int8, torch.int16, torch.int32, torch.int64)
-        and not torch._C._has_storage(item)
+        and (_recording.versions is not None or _varies(item))
     )
 
 
@@ -62,6 +89,10 @@ def get_item(tensor: torch.Tensor, index: Any) -> Any:
         return NotImplemented
     indices, rest = split
     dim = len(indices) - 1
+    if _recording.versions is not None and not _varies(indices[dim]):
+        part = torch.ops.aten.index(tensor, indices)
+        _recording.versions += (tensor, tensor._version), (part, part._version)
+        return part[rest]
     try:
         part = torch.ops.aten.narrow.Tensor(tensor, dim, indices[dim], 1)
     except RuntimeError:

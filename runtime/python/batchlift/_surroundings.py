@@ -4,7 +4,6 @@ The state that a function runs in gets a *label*, which goes to the library as o
 so that each state has recordings of its own.
 """
 
-import functools
 import itertools
 import operator
 import pickle
@@ -15,13 +14,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from . import _native
-from ._bridge import Bridge, transformed
+from . import _indexing, _native
+from ._bridge import Bridge, LastingBridge
 from ._reachable import reachable_from
 from ._subclasses import changes_functions
+from ._transformed import Transformed
 
 is_recording = _native.functions["is_recording"]
 note_unseen = _native.functions["note_unseen"]
@@ -143,32 +144,37 @@ class _SubclassError(Exception):
     pass
 
 
-class _PlainTensors(Bridge):
+class _PlainTensors(LastingBridge):
     def lower_object(self, leaf: Any) -> Any:
         if changes_functions(leaf):
             raise _SubclassError
         return leaf
 
 
-def lasting(name: str, func: Callable[..., Any], *options: Any) -> Callable[..., Any]:
-    """`func` under the binding `name`, whose function keeps recordings of it between calls."""
-    if not callable(func):
-        raise TypeError(f"{name} takes a function, not {type(func).__name__}")
-    bridge, watched = _PlainTensors(), Watched(func)
-    callback = Bridge().callback(watched)
-    # The library holds `func` weakly, so that the garbage collector sees all that keeps it alive.
-    weak = weakref.proxy(callback)
-    handle = _native.functions[name](lambda *args: weak(*Watched.unlabelled(args)), *options)
+class Lasting(Transformed):
+    """For a binding whose function records one example, and keeps that between calls."""
 
-    @functools.wraps(func, updated=())
-    def call(*args: Any) -> Any:
+    def __init__(self, name: str, func: Callable[..., Any], *options: Any) -> None:
+        super().__init__(name, func, *options)
+        self._bridge, self._watched = _PlainTensors(), Watched(func)
+        # The library holds `func` weakly, so that the garbage collector sees all that keeps it alive.
+        this = weakref.proxy(self)
+        self._handle = _native.functions[name](lambda *args: this._run(*args), *options)
+
+    def _run(self, *lowered: Any) -> Any:
+        callback = Bridge().callback(self._watched)
+        if not is_recording():
+            return callback(*Watched.unlabelled(lowered))
+        with _indexing.for_any_example():
+            return callback(*Watched.unlabelled(lowered))
+
+    def __call__(self, /, *args: Any) -> Any:  # type: ignore[override]
+        if is_dynamo_compiling():
+            return torch.compiler.disable(self.__call__)(*args)
         try:
-            lowered = bridge.lower(args)
+            lowered = self._bridge.lower(args)
         except _SubclassError:  # its attributes may change unseen, so no recording is kept
             lowered = None
         if lowered is None:
-            return transformed(name, func, *options)(*args)
-        return bridge.lift(handle(*watched.labelled(lowered)))
-
-    vars(call)["_callback"] = callback
-    return call
+            return super().__call__(*args)
+        return self._bridge.lift(self._handle(*self._watched.labelled(lowered)))
