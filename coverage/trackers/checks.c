@@ -55,7 +55,7 @@ static void note_split(batch_observer *self, const char *read, size_t group_coun
 
 bl_value vmap_watched(bl_value f, bl_value in_dims, bl_randomness randomness, bl_value args,
                       const op_record **looped) {
-    watcher w = {{watch, note_split}, *looped};
+    watcher w = {{watch, note_split, .tests_rules = true}, *looped};
     batch_observer *previous = batch_observe(&w.base);
     bl_value result = bl_apply(
         bl_vmap(f, .in_dims = in_dims, .randomness = randomness, .fallback = BL_FALLBACK_ALLOW),

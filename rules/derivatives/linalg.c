@@ -184,7 +184,32 @@ static bl_value layer_on_vector(op_call *c) {
     return with_pullback(c, 3, layer_forward, layer_pullback);
 }
 
+/* libtorch's forward formulas want a tangent for a sparse factor, which is always a constant here.
+ */
+static bool has_sparse_factor(const op_call *c) {
+    const bl_value *factors = c->op->param_count > 2 ? c->args + 1 : c->args;
+    return in_forward_mode(c) && !(meta_of(factors[0]).dense && meta_of(factors[1]).dense) &&
+           (factors == c->args || meta_of(c->args[0]).dense);
+}
+
+/* The op is linear in its dense arguments together. */
+static bl_value product_of_tangents(op_call *c) {
+    for (int i = 0; i < c->op->param_count; i++) {
+        if (is_tensor(c->args[i]) && meta_of(c->args[i]).dense) {
+            bl_value own = tangent(c, c->op->params[i].name);
+            c->args[i] = is_none(own) || meta_of(own).zero ? bl_zeros_like(c->args[i]) : own;
+        }
+    }
+    return forward(c);
+}
+
 static const derivative_entry table[] = {
+    {"mm", TANGENT(has_sparse_factor, product_of_tangents)},
+    {"mv", TANGENT(has_sparse_factor, product_of_tangents)},
+    {"bmm", TANGENT(has_sparse_factor, product_of_tangents)},
+    {"addmm", TANGENT(has_sparse_factor, product_of_tangents)},
+    {"addmv", TANGENT(has_sparse_factor, product_of_tangents)},
+    {"_sparse_addmm", TANGENT(has_sparse_factor, product_of_tangents)},
     {"linear", REPLACED(is_layer_on_vector, layer_on_vector)},
     {"cov", DEFINED_AS_BATCHED(weights_vary)},
     {"_linalg_det", {beyond_plain_reverse, det, det_with_own_value, NULL}},

@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include <algorithm>
 #include <unordered_set>
 
 using namespace shim;
@@ -106,13 +107,30 @@ void checked_set_data(const at::impl::VariableHooksInterface &self, const at::Te
     own_set_data(self, tensor, data);
 }
 
+autograd::edge_list with_stand_ins(autograd::edge_list inputs, bool accumulate) {
+    for (size_t i = 0; shim_tensor *outside = hooks.outside_tensor(i); i++) {
+        TORCH_CHECK(!accumulate,
+                    "inside a transform, backward() cannot follow a tensor from outside "
+                    "it. Use torch::autograd::grad, or Batchlift's grad");
+        const autograd::Edge edge = edges_of(1, &outside)[0];
+        if (!edge.is_valid() || std::ranges::find(inputs, edge) == inputs.end())
+            continue;
+        shim_tensor *stand_in = hooks.stand_in(outside);
+        if (!stand_in)
+            throw_recorded();
+        std::ranges::replace(inputs, edge, edges_of(1, &stand_in)[0]);
+    }
+    return inputs;
+}
+
 // The engine is given edges, of which only a leaf's leads back to its tensor. That suffices, since
 // wrappers without a graph are leaves.
 template <typename... Options>
 autograd::variable_list checked_execute(autograd::Engine &self, const autograd::edge_list &roots,
                                         const autograd::variable_list &seeds, bool keep,
                                         bool create_graph, bool accumulate,
-                                        const autograd::edge_list &inputs, Options... options) {
+                                        const autograd::edge_list &given, Options... options) {
+    const autograd::edge_list inputs = with_stand_ins(given, accumulate);
     for (const autograd::edge_list *edges : {&roots, &inputs})
         for (const autograd::Edge &edge : *edges)
             if (const auto *leaf = dynamic_cast<autograd::AccumulateGrad *>(edge.function.get()))

@@ -197,6 +197,10 @@ typedef struct shim_hooks {
     void (*op_removed)(const shim_op *op);
     /* Whether C++ code may use libtorch's autograd on a wrapper, in the way that `what` names. */
     bool (*plain_autograd)(const char *what, const void *payload, bool adds_hook);
+    /* While autograd runs inside a transform: the tensors from outside that have a stand-in in its
+     * graph, with NULL past the last; and that stand-in, or NULL on failure. Both are borrowed. */
+    shim_tensor *(*outside_tensor)(size_t index);
+    shim_tensor *(*stand_in)(shim_tensor *outside);
     void (*retain)(void *payload);
     void (*release)(void *payload);
     shim_tensor *(*inner)(const void *payload); /* borrowed */

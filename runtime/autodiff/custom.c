@@ -351,6 +351,10 @@ static bool rules_matter(custom_rules rules, const level *at, bl_value args) {
     return false;
 }
 
+static bl_value adopt_result(bl_value leaf, void *single) {
+    return single_adopt(single, leaf);
+}
+
 static bl_value keeping_effect(level *at, bl_value f) {
     return at->type->keep_effect && !is_none(f) ? at->type->keep_effect(at, f)
                                                 : keep_substituting(at, f);
@@ -376,7 +380,7 @@ static bl_value run_custom(bl_value state, bl_value args) {
     level_switch(current->parent);
     bl_value result = bl_apply(f, args);
     level_switch(current);
-    return result;
+    return as_single(current) ? tree_map(result, adopt_result, current) : result;
 }
 
 static bl_value checked_rule(bl_value rule, const char *name) {

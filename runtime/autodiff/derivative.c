@@ -287,7 +287,8 @@ bl_value derivative_open_as(const level_type *type, size_t size, derivative_leve
     (*opened)->forward = type == &forward_type;
     shim_modes modes = shim_get_modes();
     shim_modes_allow_autograd(&modes);
-    modes.grad = !type->serves_host || base->outer_modes.grad;
+    modes.grad = !type->serves_host || base->outer_modes.grad ||
+                 (current_recording() && current_recording()->stops_grad_mode);
     shim_set_modes(&modes);
     return BL_NONE;
 }

@@ -19,6 +19,16 @@ typedef struct plain_level {
     size_t count;
 } plain_level;
 
+/* Code that asks requires_grad detaches a tensor without it, and would so lose a tangent too. */
+static bool is_differentiated(bl_value tensor) {
+    for (bl_value layer = tensor; cell_of(layer); layer = cell_of(layer)->inner) {
+        derivative_level *owner = as_derivative(cell_of(layer)->owner);
+        if (owner && owner->forward && derivative_tracks(owner, layer))
+            return true;
+    }
+    return requires_grad_anywhere(tensor);
+}
+
 static const mirror *find_mirror(const plain_level *self, bl_value source) {
     const shim_tensor *wanted = tensor_of(source);
     for (size_t i = 0; i < self->count; i++)
@@ -35,7 +45,7 @@ static bl_value add_mirror(plain_level *self, bl_value source, bool is_argument)
         wrap(base, below && !below->owner->type->own_versions ? wrap_cell(below) : source, false);
     TRY(wrapper);
     shim_share_version(tensor_of(wrapper), tensor_of(source));
-    if (requires_grad_anywhere(source) && !shim_set_requires_grad(tensor_of(wrapper)))
+    if (is_differentiated(source) && !shim_set_requires_grad(tensor_of(wrapper)))
         return fail_from_shim();
     if (!grow_array(&self->mirrors, self->count, sizeof *self->mirrors))
         return OUT_OF_MEMORY;
@@ -54,7 +64,7 @@ static bl_value substitute(level *base, bl_value tensor) {
     plain_level *self = (plain_level *)base;
     if (!is_from_outside(base, tensor))
         return tensor;
-    bool is_tracked = requires_grad_anywhere(tensor);
+    bool is_tracked = is_differentiated(tensor);
     const mirror *known = is_tracked || cell_of(tensor) ? find_mirror(self, tensor) : NULL;
     if (known && (is_tracked || known->is_argument))
         return value_hold(known->wrapper);
@@ -111,10 +121,19 @@ static bl_value find_inputs(level *base, bl_value inputs) {
     return inputs;
 }
 
+static bl_value source_at(const level *base, size_t index) {
+    const plain_level *self = (const plain_level *)base;
+    for (size_t i = 0; i < self->count; i++)
+        if (requires_grad_anywhere(self->mirrors[i].source) && index-- == 0)
+            return self->mirrors[i].source;
+    return BL_NONE;
+}
+
 static const level_type plain_type = {.name = "autograd",
                                       .run = derivative_run,
                                       .substitute = substitute,
                                       .find_inputs = find_inputs,
+                                      .source_at = source_at,
                                       .own_versions = true,
                                       .keeps_graph = true,
                                       .serves_host = true};

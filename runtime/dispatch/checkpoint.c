@@ -1,6 +1,7 @@
 #include "dispatch/checkpoint.h"
 
 #include "dispatch/dispatch.h"
+#include "dispatch/host.h"
 #include "dispatch/kernel_list.h"
 #include "ops/boxed.h"
 #include "value/tensor.h"

@@ -12,8 +12,8 @@
 
 #define HOST_READ_MESSAGE                                                                          \
     "inside vmap this tensor has a value for each example, so it cannot be read on the host "      \
-    "(item, a data pointer, an if) while the fallback is set to error. Allow the fallback, use "   \
-    "cond or where to branch on it, or return it"
+    "(item, a data pointer, an if) while the fallback is set to error. Use cond or where to "      \
+    "branch on it, return it, or allow the fallback"
 
 /* Turns autocast off, and gives the modes to put back. */
 shim_modes stop_autocast(void);
@@ -64,6 +64,8 @@ void dispatch_set_below_autograd(bl_value (*run)(const op_record *op, const bl_v
 /* The hooks that libtorch calls. */
 bool dispatch_front_hook(const shim_op *handle, shim_stack *stack);
 bool dispatch_back_hook(const shim_op *handle, shim_stack *stack);
+shim_tensor *outside_tensor_hook(size_t index);
+shim_tensor *stand_in_hook(shim_tensor *outside);
 bool plain_autograd_hook(const char *what, const void *payload, bool adds_hook);
 
 /* Is shown each wrapper that an op takes, in case the function has set its requires_grad. */

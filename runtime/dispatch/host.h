@@ -41,6 +41,19 @@ BL_API bl_value bl_host_read_(bl_value tensor, const char *read, bool in_place);
 /* What stands in the graph, inside a transform, for the tuple of a backward pass's inputs. */
 BL_API bl_value bl_host_autograd_inputs_(bl_value inputs);
 
+/* Begins a checkpointed region (checkpoint.h) on this thread, and gives an object for it. Gives
+ * none inside another region or a recording, where the host need do nothing more. */
+BL_API bl_value bl_host_checkpoint_begin_(void);
+
+/* For each tensor that autograd saves meanwhile: gives an object that stands for it. */
+BL_API bl_value bl_host_checkpoint_pack_(bl_value region, bl_value tensor);
+
+/* Ends the region, and lets go of the saved tensors that it can compute again. Gives none, or a
+ * string that says why it keeps them. */
+BL_API bl_value bl_host_checkpoint_end_(bl_value region);
+
+BL_API bl_value bl_host_checkpoint_unpack_(bl_value packed);
+
 BL_API bool bl_host_is_ragged_(bl_value value);
 
 /* Makes messages call a fresh closure an object of that class. The name must last as long. */

@@ -33,6 +33,9 @@ typedef struct level_type {
     bool (*made_here)(const level *self, bl_value tensor);
     /* For a level that serves the host: what stands in its graph for the tensors in a tuple. */
     bl_value (*find_inputs)(level *self, bl_value inputs);
+    /* And the tensors from outside that require grad and have such a stand-in; none past the last.
+     */
+    bl_value (*source_at)(const level *self, size_t index);
     /* Optional: is shown each function with rules of its own that is called at this level. */
     void (*see_function)(level *self, bl_value f, bl_value args);
     /* Optional: frees what the level holds, once its last wrapper is gone. */
@@ -73,11 +76,12 @@ typedef struct recording_level {
     level base;
     atomic_bool was_bypassed; /* ops ran on its wrappers without coming to it */
     atomic_bool was_read;     /* the host read the memory of one of them */
-    bool has_groups;    /* a vmap's examples fell into groups, whose sizes vary between calls */
-    bool met_leftover;  /* an op took a wrapper that an earlier recording left behind */
-    bool has_host_data; /* a tensor was filled by the host, maybe otherwise next time */
-    bool replays_draws; /* a replay that fails from here on cannot be taken back */
-    bl_value unseen;    /* none, or a retained string: what else the function depends on */
+    bool has_groups;      /* a vmap's examples fell into groups, whose sizes vary between calls */
+    bool stops_grad_mode; /* the function runs with it off, whatever its caller had */
+    bool met_leftover;    /* an op took a wrapper that an earlier recording left behind */
+    bool has_host_data;   /* a tensor was filled by the host, maybe otherwise next time */
+    bool replays_draws;   /* a replay that fails from here on cannot be taken back */
+    bl_value unseen;      /* none, or a retained string: what else the function depends on */
 } recording_level;
 
 struct cell {

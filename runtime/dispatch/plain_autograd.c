@@ -105,3 +105,19 @@ bl_value bl_host_autograd_inputs_(bl_value inputs) {
     level *at = level_current();
     return at && at->type->find_inputs ? at->type->find_inputs(at, inputs) : inputs;
 }
+
+shim_tensor *outside_tensor_hook(size_t index) {
+    const level *at = level_current();
+    return at && at->type->source_at ? tensor_of(at->type->source_at(at, index)) : NULL;
+}
+
+shim_tensor *stand_in_hook(shim_tensor *outside) {
+    bl_scope outer = bl_enter(), scope = bl_enter();
+    bl_value found = bl_leave(
+        scope, bl_at(bl_host_autograd_inputs_(BL_TUPLE(tensor_adopt(shim_retain(outside)))), 0));
+    shim_tensor *held_by_level = tensor_of(found);
+    if (!held_by_level)
+        raise_in_shim(found);
+    bl_leave(outer, BL_NONE);
+    return held_by_level;
+}

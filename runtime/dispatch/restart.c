@@ -67,7 +67,11 @@ bl_value run_users_function(bl_value f, bl_value args) {
     const level *current = level_current();
     if (granted && current && !current->type->serves_host && granted & bit_of(current))
         return runner(f, args);
-    return function_run(f, args);
+    bl_value result = function_run(f, args);
+    /* libtorch refuses a backward pass from a result without a graph before any hook can see it. */
+    if (bl_failed(result) && current && current->asked_to_track && !current->type->serves_host)
+        restart_request();
+    return result;
 }
 
 void restart_set_runner(bl_value (*with_autograd)(bl_value f, bl_value args)) {

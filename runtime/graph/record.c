@@ -415,6 +415,7 @@ static bl_value open_recorder(graph_purpose purpose, graph *g, recorder **self) 
     TRY(level_open(&recorder_types[purpose], sizeof **self, &base));
     *self = (recorder *)base;
     (*self)->purpose = purpose;
+    (*self)->told.stops_grad_mode = purpose == FOR_EXPORT;
     (*self)->g = g;
     (*self)->allocation_mark = allocations_watch();
     return BL_NONE;

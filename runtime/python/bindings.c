@@ -2,7 +2,6 @@
  * order. To add one, write it here, list it in the table, and call it by name from the package. */
 #include "module.h"
 
-#include "dispatch/checkpoint.h"
 #include "dispatch/host.h"
 
 #define BINDING(name) static bl_value name(bl_value args, __attribute__((unused)) void *unused)

@@ -113,7 +113,9 @@ static bl_value run_mapped(batch_call *c, batch_way *way) {
         *way = way_without_rule(c->op);
         result = take_step(c, *way);
     }
-    return bl_failed(result) && *way != WAY_COMPOSITE ? batch_after_failure(c, result) : result;
+    bool stands =
+        !bl_failed(result) || *way == WAY_COMPOSITE || (observer && observer->tests_rules);
+    return stands ? result : batch_after_failure(c, result);
 }
 
 /* Whether an outer vmap would run this composite by a rule, which expanding it here would miss. */

@@ -130,6 +130,7 @@ typedef struct batch_observer {
     /* Optional: is told that `read` has split a batch, after a run of that many seconds. */
     void (*split)(struct batch_observer *self, const char *read, size_t group_count,
                   double seconds);
+    bool tests_rules; /* so an op that fails on the batch is not tried on each example */
 } batch_observer;
 
 /* Sets this thread's observer, or none with NULL, and returns the previous one. */

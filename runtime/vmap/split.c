@@ -145,8 +145,10 @@ bl_value batch_take_singly(level *base, const char *reason, bl_value refusal) {
 
 bl_value batch_after_failure(batch_call *c, bl_value error) {
     batch_level *self = c->level;
+    shim_failure failure = failure_class(error);
     if (self->fallback == BL_FALLBACK_ERROR || self->size == 0 || !is_none(self->split.read) ||
-        failure_class(error) == SHIM_OUT_OF_MEMORY || failure_class(error) == SHIM_GUARD_FAILED)
+        failure == SHIM_OUT_OF_MEMORY || failure == SHIM_GUARD_FAILED ||
+        failure == SHIM_HOST_EXCEPTION)
         return error;
     self->failed_op = c->op;
     if (c->op->written_params || op_draws(c->op, c->given) || bl_failed(batch_one_example(c, 0)))

@@ -20,6 +20,7 @@ struct VmapOptions {
     bl_randomness randomness = BL_RANDOMNESS_ERROR;
     bl_fallback fallback = BL_FALLBACK_INHERIT;
     const char *axis_name = nullptr;
+    int64_t memory_budget = 0;
 };
 
 struct ClipOptions {
@@ -32,6 +33,7 @@ struct ClipOptions {
 struct JacobianOptions {
     int64_t chunk_size = 0;
     bl_randomness randomness = BL_RANDOMNESS_ERROR;
+    int64_t memory_budget = 0;
 };
 
 struct CheckOptions {
@@ -57,6 +59,20 @@ template <> struct Convert<OpTime> {
                 detail::from<std::string>(bl_get(row, "way")),
                 detail::from<int64_t>(bl_get(row, "calls")),
                 detail::from<double>(bl_get(row, "seconds"))};
+    }
+};
+
+// A batch whose examples may differ in shape: see bl_ragged. It also takes a result that is
+// stacked.
+struct Ragged {
+    std::vector<at::Tensor> examples;
+};
+
+template <> struct Convert<Ragged> {
+    static bl_value to(const Ragged &batch) { return bl_ragged(detail::to(batch.examples)); }
+    static Ragged from(bl_value value) {
+        return {bl_kind_of(value) == BL_KIND_TENSOR ? detail::from<at::Tensor>(value).unbind()
+                                                    : detail::from<std::vector<at::Tensor>>(value)};
     }
 };
 
@@ -120,8 +136,9 @@ template <typename F, size_t... I> struct Derivative : Aux<typename FunctionOf<F
     template <typename T>
     static auto make(decltype(&bl_jacrev_with) transform, F &&f, const JacobianOptions &given) {
         const Scope scope;
-        const bl_jacobian_options options{sizeof options, Selection::argnums(), Derivative::present,
-                                          given.chunk_size, given.randomness};
+        const bl_jacobian_options options{sizeof options,      Selection::argnums(),
+                                          Derivative::present, given.chunk_size,
+                                          given.randomness,    given.memory_budget};
         return Giving<T>(transform(Source(std::forward<F>(f)).handle(), &options));
     }
 
@@ -160,6 +177,7 @@ template <typename F> FunctionOf<F> vmap(F &&f, const VmapOptions &given = {}) {
     options.randomness = given.randomness;
     options.fallback = given.fallback;
     options.axis_name = given.axis_name;
+    options.memory_budget = given.memory_budget;
     return FunctionOf<F>(bl_vmap_with(FunctionOf<F>(std::forward<F>(f)).handle(), &options));
 }
 

@@ -149,8 +149,8 @@ def jacrev(
     *,
     has_aux: bool = False,
     chunk_size: int | None = None,
-    memory_budget: int | None = None,
     _preallocate_and_copy: bool = False,
+    memory_budget: int | None = None,
 ) -> Callable[P, Any]:
     """The function that gives the Jacobian by reverse mode.
 
