@@ -33,6 +33,7 @@ test_sources = files(
     'runtime/export.c',
     'runtime/grad.c',
     'runtime/graph.c',
+    'runtime/groups.c',
     'runtime/memory.c',
     'runtime/safetensors.c',
     'runtime/threads.c',

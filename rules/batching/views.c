@@ -85,7 +85,11 @@ static bl_value narrow_from_tensor(batch_call *c) {
     int64_t size = bl_size(self, arg_int(c, "dim")), length = arg_int(c, "length");
     start = wrap_indices(cast(start, BL_INT64), size);
     TRY(require_in_range(start, size - length + 1, "the start"));
-    return bl_index_select(self, arg(c, "dim"), bl_add(multiples(length, 1, self), start));
+    bl_value copy = bl_index_select(self, arg(c, "dim"), bl_add(multiples(length, 1, self), start));
+    /* A derivative runs this definition too, above the vmap that must refuse a write. */
+    for (cell *layer = cell_of(copy); layer; layer = cell_of(layer->inner))
+        layer->stands_for_view |= layer->batched;
+    return copy;
 }
 
 /* A tangent is laid out like its primal, so each example needs a primal of its own. */

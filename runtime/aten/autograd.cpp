@@ -107,19 +107,40 @@ void checked_set_data(const at::impl::VariableHooksInterface &self, const at::Te
     own_set_data(self, tensor, data);
 }
 
-autograd::edge_list with_stand_ins(autograd::edge_list inputs, bool accumulate) {
+// Whether the graph that leads back from `starts`, those included, has one of `ends`.
+bool reaches(autograd::edge_list starts, const autograd::edge_list &ends) {
+    const std::unordered_set<autograd::Edge> wanted(ends.begin(), ends.end());
+    std::unordered_set<const autograd::Node *> seen;
+    while (!starts.empty()) {
+        const autograd::Edge edge = std::move(starts.back());
+        starts.pop_back();
+        if (edge.is_valid() && wanted.contains(edge))
+            return true;
+        if (edge.is_valid() && seen.insert(edge.function.get()).second)
+            std::ranges::copy(edge.function->next_edges(), std::back_inserter(starts));
+    }
+    return false;
+}
+
+// Gives the inputs as the graph inside a transform has them. A gradient that is accumulated in a
+// stand-in would be lost.
+autograd::edge_list with_stand_ins(const autograd::edge_list &roots, autograd::edge_list inputs,
+                                   bool accumulate) {
+    autograd::edge_list stand_ins;
     for (size_t i = 0; shim_tensor *outside = hooks.outside_tensor(i); i++) {
-        TORCH_CHECK(!accumulate,
-                    "inside a transform, backward() cannot follow a tensor from outside "
-                    "it. Use torch::autograd::grad, or Batchlift's grad");
         const autograd::Edge edge = edges_of(1, &outside)[0];
-        if (!edge.is_valid() || std::ranges::find(inputs, edge) == inputs.end())
-            continue;
-        shim_tensor *stand_in = hooks.stand_in(outside);
+        const bool is_input = edge.is_valid() && std::ranges::find(inputs, edge) != inputs.end();
+        shim_tensor *stand_in = hooks.stand_in(outside, is_input);
         if (!stand_in)
             throw_recorded();
-        std::ranges::replace(inputs, edge, edges_of(1, &stand_in)[0]);
+        stand_ins.push_back(edges_of(1, &stand_in)[0]);
+        if (is_input)
+            std::ranges::replace(inputs, edge, stand_ins.back());
     }
+    TORCH_CHECK(!accumulate || stand_ins.empty() ||
+                    !reaches(inputs.empty() ? roots : inputs, stand_ins),
+                "inside a transform, backward() cannot follow a tensor from outside it. Use "
+                "autograd's grad, or Batchlift's");
     return inputs;
 }
 
@@ -130,7 +151,7 @@ autograd::variable_list checked_execute(autograd::Engine &self, const autograd::
                                         const autograd::variable_list &seeds, bool keep,
                                         bool create_graph, bool accumulate,
                                         const autograd::edge_list &given, Options... options) {
-    const autograd::edge_list inputs = with_stand_ins(given, accumulate);
+    const autograd::edge_list inputs = with_stand_ins(roots, given, accumulate);
     for (const autograd::edge_list *edges : {&roots, &inputs})
         for (const autograd::Edge &edge : *edges)
             if (const auto *leaf = dynamic_cast<autograd::AccumulateGrad *>(edge.function.get()))
@@ -178,20 +199,8 @@ bool shim_made_on_other_thread(const shim_tensor *tensor) {
 
 bool shim_stems_from(shim_tensor *tensor, size_t count, shim_tensor *const *sources, bool *stems) {
     return guarded([&] {
-        const autograd::edge_list ends = edges_of(count, sources);
-        const std::unordered_set<autograd::Edge> wanted(ends.begin(), ends.end());
-        std::unordered_set<const autograd::Node *> seen;
-        std::vector pending{node_of(tensor)};
-        *stems = false;
-        while (!pending.empty() && pending.back() && !*stems) {
-            const autograd::Node *node = pending.back();
-            pending.pop_back();
-            for (const autograd::Edge &edge : node->next_edges()) {
-                *stems |= edge.is_valid() && wanted.contains(edge);
-                if (edge.is_valid() && seen.insert(edge.function.get()).second)
-                    pending.push_back(edge.function.get());
-            }
-        }
+        *stems =
+            node_of(tensor) && reaches(node_of(tensor)->next_edges(), edges_of(count, sources));
     });
 }
 

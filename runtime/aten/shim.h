@@ -200,7 +200,7 @@ typedef struct shim_hooks {
     /* While autograd runs inside a transform: the tensors from outside that have a stand-in in its
      * graph, with NULL past the last; and that stand-in, or NULL on failure. Both are borrowed. */
     shim_tensor *(*outside_tensor)(size_t index);
-    shim_tensor *(*stand_in)(shim_tensor *outside);
+    shim_tensor *(*stand_in)(shim_tensor *outside, bool is_input);
     void (*retain)(void *payload);
     void (*release)(void *payload);
     shim_tensor *(*inner)(const void *payload); /* borrowed */

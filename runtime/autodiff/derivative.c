@@ -127,7 +127,8 @@ static bl_value below_autograd(const op_record *op, const bl_value *args) {
 static bl_value lift(bl_value leaf, void *context) {
     derivative_level *self = context;
     if (!is_tensor(leaf) || cell_at(&self->base, leaf) ||
-        !((self->forward && meta_of(leaf).dense) || shim_concerns_autograd(tensor_of(leaf))))
+        !(meta_of(leaf).dense ? self->forward || shim_concerns_autograd(tensor_of(leaf))
+                              : shim_requires_grad(tensor_of(leaf))))
         return leaf;
     bl_value wrapper = wrap(&self->base, leaf, false);
     TRY(wrapper);

@@ -51,7 +51,6 @@ static bl_value add_mirror(plain_level *self, bl_value source, bool is_argument)
         return OUT_OF_MEMORY;
     self->mirrors[self->count++] =
         (mirror){value_retain(source), value_retain(wrapper), is_argument};
-    base->asked_to_track |= !is_argument;
     return wrapper;
 }
 
@@ -124,7 +123,7 @@ static bl_value find_inputs(level *base, bl_value inputs) {
 static bl_value source_at(const level *base, size_t index) {
     const plain_level *self = (const plain_level *)base;
     for (size_t i = 0; i < self->count; i++)
-        if (requires_grad_anywhere(self->mirrors[i].source) && index-- == 0)
+        if (is_differentiated(self->mirrors[i].source) && index-- == 0)
             return self->mirrors[i].source;
     return BL_NONE;
 }

@@ -65,7 +65,7 @@ void dispatch_set_below_autograd(bl_value (*run)(const op_record *op, const bl_v
 bool dispatch_front_hook(const shim_op *handle, shim_stack *stack);
 bool dispatch_back_hook(const shim_op *handle, shim_stack *stack);
 shim_tensor *outside_tensor_hook(size_t index);
-shim_tensor *stand_in_hook(shim_tensor *outside);
+shim_tensor *stand_in_hook(shim_tensor *outside, bool is_input);
 bool plain_autograd_hook(const char *what, const void *payload, bool adds_hook);
 
 /* Is shown each wrapper that an op takes, in case the function has set its requires_grad. */

@@ -62,8 +62,7 @@ struct level {
     bool substituting;      /* it or a level below substitutes tensors */
     /* Whether autograd below may have missed a computation that attached its own derivative. */
     atomic_bool hid_from_autograd;
-    /* Whether the function set requires_grad on a wrapper, although the level keeps no graph; or
-     * for one that serves the host, whether it used a tensor from outside that has it. */
+    /* Whether the function set requires_grad on a wrapper, although the level keeps no graph. */
     atomic_bool asked_to_track;
     /* Whether libtorch has asked for the memory of a batched wrapper since the last op. */
     atomic_bool refused_memory;

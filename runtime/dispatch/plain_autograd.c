@@ -55,8 +55,6 @@ static bl_value check_output(const char *what, bl_value output, bl_value inputs)
                            (is_none(inputs) || !shim_requires_grad(tensor_of(output)));
     for (size_t i = 0; i < item_count(inputs); i++)
         reaches_outside |= !cell_at(owner, items_of(inputs)[i]);
-    if (is_none(inputs) && owner->type->serves_host)
-        reaches_outside |= owner->asked_to_track;
     if (!reaches_outside || !owner->type->keeps_graph)
         return BL_NONE;
     if (!adds_hook)
@@ -111,10 +109,11 @@ shim_tensor *outside_tensor_hook(size_t index) {
     return at && at->type->source_at ? tensor_of(at->type->source_at(at, index)) : NULL;
 }
 
-shim_tensor *stand_in_hook(shim_tensor *outside) {
+shim_tensor *stand_in_hook(shim_tensor *outside, bool is_input) {
     bl_scope outer = bl_enter(), scope = bl_enter();
-    bl_value found = bl_leave(
-        scope, bl_at(bl_host_autograd_inputs_(BL_TUPLE(tensor_adopt(shim_retain(outside)))), 0));
+    bl_value given = BL_TUPLE(tensor_adopt(shim_retain(outside)));
+    bl_value found =
+        bl_leave(scope, bl_at(is_input ? bl_host_autograd_inputs_(given) : admit(given), 0));
     shim_tensor *held_by_level = tensor_of(found);
     if (!held_by_level)
         raise_in_shim(found);

@@ -87,8 +87,9 @@ START_TEST(errors_are_exceptions) {
         "mine");
     assert_throws(c10::IndexError, bl::vmap([](const Tensor &t) { return t.sum(3); })(x),
                   "per example");
-    assert_throws(c10::Error, bl::vmap([](const Tensor &t) { return t * *t.data_ptr<float>(); })(x),
-                  "Use cond");
+    const auto reading = [](const Tensor &t) { return t * *t.data_ptr<float>(); };
+    assert_throws(c10::Error, bl::vmap(reading, {.fallback = BL_FALLBACK_ERROR})(x), "Use cond");
+    assert_close(bl::vmap(reading)(x), x * x.slice(1, 0, 1));
     assert_throws(bl::Error, bl::grad([](const Tensor &t) { return t; })(x), "scalar");
     assert_close(bl::vmap(cubes)(x), x.pow(3).sum(1));
 }
@@ -202,17 +203,35 @@ START_TEST(hooks_and_plain_autograd_are_right_or_refused) {
         return y.square();
     };
     assert_close(bl::vmap(bl::grad(hooked))(xs), -2 * xs);
-    assert_throws(c10::Error, bl::vmap(hooked)(xs), "register_hook does not work");
+    assert_close(torch::autograd::grad({bl::vmap(hooked)(xs).sum()}, {w})[0], -2 * xs.dot(xs));
+    assert_throws(c10::Error, bl::vmap(hooked, {.fallback = BL_FALLBACK_ERROR})(xs),
+                  "register_hook does not work");
     assert_throws(c10::Error, bl::grad(bl::grad(hooked))(xs[0]), "outer of two grads");
     const auto backward = [&](const Tensor &x) {
         (w * x).backward();
         return x;
     };
-    assert_throws(c10::Error, bl::vmap(backward)(xs), "backward() does not work");
+    assert_throws(c10::Error, bl::vmap(backward)(xs), "backward() cannot follow");
     const auto slope = [&](const Tensor &x) {
         return torch::autograd::grad({w * x}, {w}, {}, false, false, true)[0];
     };
-    assert_throws(c10::Error, bl::vmap(slope)(xs), "torch::autograd::grad does not work");
+    assert_close(bl::vmap(slope)(xs), xs);
+    const auto force = [](const Tensor &x) {
+        const Tensor position = x.detach().requires_grad_();
+        return torch::autograd::grad({position.sin()}, {position})[0];
+    };
+    assert_close(bl::vmap(force)(xs), xs.cos());
+}
+END_TEST
+
+START_TEST(examples_may_disagree_and_be_ragged) {
+    const Tensor xs = at::tensor({1.0F, -2.0F, 3.0F, -4.0F});
+    const auto branch = [](const Tensor &x) { return (x > 0).item<bool>() ? x.sqrt() : -x; };
+    assert_close(bl::vmap(branch, {.memory_budget = 64})(xs), at::where(xs > 0, xs.sqrt(), -xs));
+    const auto twice = bl::vmap([](const Tensor &x) { return 2 * x; });
+    const bl::Function<bl::Ragged(bl::Ragged)> over_ragged(twice.handle());
+    assert_close(over_ragged({{xs, xs.slice(0, 1)}}).examples[1], 2 * xs.slice(0, 1));
+    assert_close(over_ragged({{xs, -xs}}).examples[1], -2 * xs);
 }
 END_TEST
 
@@ -231,7 +250,7 @@ START_TEST(an_autograd_function_is_right_or_refused) {
     const auto f = [](const Tensor &x) { return Cube::apply(x).square(); };
     const Tensor xs = at::randn({3});
     assert_close(bl::vmap(bl::grad(f))(xs), 6 * xs.pow(5));
-    assert_throws(std::exception, bl::jacrev(bl::vmap(f))(xs), "batchlift::custom");
+    assert_close(bl::jacrev(bl::vmap(f))(xs), (6 * xs.pow(5)).diag());
     assert_throws(std::exception, bl::grad(bl::grad(f))(xs[0]), "batchlift::custom");
 
     const auto cube = bl::custom(
@@ -364,7 +383,7 @@ int main() {
           a_module_s_jacobian_is_exported, an_unmodified_module_gets_per_example_gradients,
           clipping_and_collectives, a_loaded_torchscript_module_does_too,
           a_script_is_unoptimised_only_inside_a_transform,
-          substitution_follows_a_fork_and_refuses_a_thread,
+          substitution_follows_a_fork_and_refuses_a_thread, examples_may_disagree_and_be_ragged,
           hooks_and_plain_autograd_are_right_or_refused, an_autograd_function_is_right_or_refused,
           a_custom_op_loops_until_it_has_a_rule, a_custom_op_s_autograd_kernel_nests})
         tcase_add_test(group, test);

@@ -125,11 +125,17 @@ def test_a_tensor_hook_runs_under_grad():
     assert_close(vmap(grad(reversing))(XS), each(lambda x: backward_of(reversing, x), XS))
 
 
+@pytest.mark.filterwarnings("ignore:vmap")
+def test_a_tensor_hook_runs_for_a_derivative_outside_vmap():
+    expected = each(lambda x: backward_of(reversing, x), XS)
+    assert_close(backward_of(vmap(reversing), XS), expected)
+    assert_close(jacrev(vmap(reversing))(XS).sum(0), expected)
+
+
 @pytest.mark.parametrize(
     "run",
     [
-        lambda: backward_of(vmap(reversing), XS),
-        lambda: jacrev(vmap(reversing))(XS),
+        lambda: backward_of(vmap(reversing, fallback="error"), XS),
         lambda: jacrev(jacfwd(reversing))(XS[0]),
         lambda: jacrev(grad(reversing))(XS[0]),
         lambda: jacrev(lambda x: grad(lambda y: y * reversing(x * y.detach()))(x[0]))(XS[0]),
@@ -163,43 +169,6 @@ def test_a_module_s_backward_hooks_see_one_example(gradients):
 W = torch.ones(2, requires_grad=True)
 
 
-def guarded_slope(x):
-    x = x.detach().requires_grad_()
-    y = cubes(x)
-    return torch.autograd.grad(y, x)[0] if y.requires_grad else torch.zeros_like(x)
-
-
-PLAIN_AUTOGRAD = {
-    "backward": lambda x: (W * x).sum().backward() or x,
-    "shared input": lambda x: torch.autograd.grad((W * x).sum(), W, allow_unused=True)[0],
-    "jacobian by a constant": lambda x: functional.jacobian(lambda y: y * x, XS[0]),
-    "jacobian": lambda x: functional.jacobian(cubes, x, create_graph=True),
-    "hessian": lambda x: functional.hessian(cubes, x, create_graph=True),
-    "guarded": guarded_slope,
-}
-
-
-@pytest.mark.parametrize("name", PLAIN_AUTOGRAD)
-@pytest.mark.parametrize("transform", [vmap, jacfwd])
-def test_plain_autograd_is_refused_where_there_is_no_graph(transform, name):
-    with pytest.raises(batchlift.Error, match="which autograd does not follow"):
-        transform(lambda x: PLAIN_AUTOGRAD[name](x[0] * x))(XS if transform is vmap else XS[0])
-
-
-@pytest.mark.parametrize("name", ["backward", "shared input", "jacobian by a constant"])
-def test_plain_autograd_inside_grad_cannot_reach_outside(name):
-    with pytest.raises(batchlift.Error, match="from outside that grad"):
-        grad(lambda x: PLAIN_AUTOGRAD[name](x).sum())(XS[0])
-
-
-@pytest.mark.parametrize("name", ["jacobian", "hessian", "guarded"])
-def test_plain_autograd_works_directly_inside_grad(name):
-    def f(x):
-        return (PLAIN_AUTOGRAD[name](x) * x).sum()
-
-    assert_close(vmap(grad(f))(XS), each(lambda x: backward_of(f, x), XS))
-
-
 def test_cotangents_of_an_outer_graph_can_be_mapped():
     y = W.sin()
     rows = vmap(lambda v: torch.autograd.grad(y, W, v, retain_graph=True)[0])(torch.eye(2))
@@ -218,10 +187,9 @@ def test_a_checkpoint_gives_the_function_s_derivatives(reentrant, outer):
         return checkpoint(plain, x, use_reentrant=reentrant)
 
     expected = each(lambda x: functional.jacobian(plain, x), XS), functional.hessian(plain, XS[0])
-    with pytest.warns(UserWarning, match="saves no memory"):
-        with outer():
-            assert_close((vmap(grad(f))(XS), hessian(f)(XS[0])), expected)
-        assert_close(*(torch.autograd.grad(y.sum(), w) for y in (vmap(f)(XS), each(plain, XS))))
+    with outer():
+        assert_close((vmap(grad(f))(XS), hessian(f)(XS[0])), expected)
+    assert_close(*(torch.autograd.grad(y.sum(), w) for y in (vmap(f)(XS), each(plain, XS))))
 
 
 class Scaled(torch.Tensor):

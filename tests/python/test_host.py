@@ -98,9 +98,9 @@ def test_printing_is_right_for_every_kind_of_tensor():
 
 
 @pytest.mark.parametrize("read", [float, int, torch.Tensor.tolist, torch.Tensor.numpy])
-def test_reading_a_per_example_value_is_an_error(read):
+def test_reading_a_per_example_value_is_an_error_without_the_fallback(read):
     with pytest.raises(RuntimeError, match="cannot be read on the host"):
-        vmap(read)(torch.ones(2))
+        vmap(read, fallback="error")(torch.ones(2))
 
 
 def test_requires_grad_is_what_the_loop_would_see():

@@ -46,13 +46,17 @@ def test_errors_stay_errors():
     with pytest.raises(IndexError, match="out of bounds"):
         batchlift.vmap(lambda x, i: x[i])(torch.eye(3), torch.tensor([0, 3, 1]))
     with pytest.raises(RuntimeError, match="cannot be read on the host"):
-        batchlift.vmap(lambda x: x[x.sum() > 0])(torch.eye(3))
+        batchlift.vmap(lambda x: x[x.sum() > 0], fallback="error")(torch.eye(3))
 
 
-def test_a_write_through_a_per_example_subscript_is_refused():
+def test_a_write_through_a_per_example_subscript_needs_the_fallback():
     def write(x, i):
         x[i][0] = 1
         return x
 
     with pytest.raises(RuntimeError, match="per-example offset"):
-        batchlift.vmap(write)(torch.zeros(2, 3, 3), torch.tensor([0, 2]))
+        batchlift.vmap(write, fallback="error")(torch.zeros(2, 3, 3), torch.tensor([0, 2]))
+    found = batchlift.vmap(write)(torch.zeros(2, 3, 3), torch.tensor([0, 2]))
+    assert found.nonzero().tolist() == [[0, 0, 0], [1, 2, 0]]
+    slopes = batchlift.vmap(batchlift.grad(lambda x, i: write(x * 1, i).sum()))
+    assert torch.equal(slopes(torch.zeros(2, 3, 3), torch.tensor([0, 2])), 1 - found)

@@ -261,7 +261,11 @@ static void count_warning(const char *message, void *count) {
     *(int *)count += strstr(message, "forms every example's gradient") != NULL;
 }
 
-TEST(a_loss_that_branches_on_its_example_is_right_and_warns_once) {
+FUNCTION(scaled_by_reading) {
+    return bl_mul(bl_sum(bl_linear(ARG(1), ARG(0))), bl_item(bl_sum(ARG(1))));
+}
+
+TEST(a_loss_that_branches_on_its_example_warns_once_its_paths_are_too_many) {
     int warnings = 0;
     bl_set_warning_handler(count_warning, &warnings);
     bl_set_fallback(BL_FALLBACK_WARN);
@@ -269,6 +273,11 @@ TEST(a_loss_that_branches_on_its_example_is_right_and_warns_once) {
     bl_value batches[] = {f64("[[1, 2]]"), f64("[[-1, -2]]"), f64("[[1, 2], [-3, 1]]")};
     for (size_t i = 0; i < COUNT_OF(batches); i++)
         assert_close(BL_CALL(f, w, batches[i]), by_loop(FN(branching), 1, BL_TUPLE(w, batches[i])));
+    ck_assert_int_eq(warnings, 0);
+    bl_value args = BL_TUPLE(w, RANDOM(20, 2));
+    f = bl_clipped_grad(FN(scaled_by_reading), 1);
+    for (int i = 0; i < 2; i++)
+        assert_close(bl_apply(f, args), by_loop(FN(scaled_by_reading), 1, args));
     bl_set_warning_handler(NULL, NULL);
     ck_assert_int_eq(warnings, 1);
 }

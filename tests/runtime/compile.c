@@ -94,6 +94,17 @@ TEST(a_value_that_an_op_reads_is_guarded) {
         assert_close(BL_CALL(f, f32("[-3]")), f32("[3]"));
         assert_close(BL_CALL(f, f32("[4]")), f32("[8]"));
     }
+    ck_assert_int_eq(calls, 2);
+}
+
+FUNCTION(scales_by_itself) {
+    return bl_mul(ARG(0), bl_item(ARG(0)));
+}
+
+TEST(guards_that_keep_failing_make_a_function_eager) {
+    bl_value f = bl_compile(FN(scales_by_itself));
+    for (int i = 0; i < 10; i++)
+        assert_close(BL_CALL(f, bl_mul(f32("[1]"), i)), bl_mul(f32("[1]"), i * i));
     ck_assert(lists(f, BL_TUPLE(f32("[1]")), "keeps changing"));
 }
 
