@@ -70,8 +70,9 @@ static bl_value run_one_level_down(void *context) {
 /* A view of a tensor from outside stays outside, so that a write through it is caught. */
 static bl_value wrap_result(bl_value leaf, void *context) {
     const descent *job = context;
+    bool makes_leaf = job->level->base.type->serves_host && op_is(job->op, DETACHES);
     if (!is_tensor(leaf) || (!job->tracked && !meta_of(leaf).dense) ||
-        (!job->any_ours && aliases_argument(job->op, job->args, leaf)))
+        (!job->any_ours && !makes_leaf && aliases_argument(job->op, job->args, leaf)))
         return leaf;
     bl_value wrapper = wrap(&job->level->base, leaf, false);
     if (cell_of(wrapper))

@@ -16,7 +16,7 @@ import transformers  # noqa: E402
 from transformers.models.auto import modeling_auto  # noqa: E402
 
 BATCH, TOKENS, VOCABULARY, PIXELS, CLASSES = 4, 8, 99, 32, 3
-MOST_PARAMETERS = 8_000_000
+MOST_PARAMETERS = 32_000_000
 
 # Each kind's tables of architectures in transformers.
 KINDS = {
@@ -47,18 +47,26 @@ SIZES = {
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers "
     "num_decoder_layers num_encoder_layers num_attention_heads n_head n_heads num_heads "
     "num_key_value_heads num_kv_heads encoder_attention_heads decoder_attention_heads "
-    "num_encoder_attention_heads num_decoder_attention_heads num_experts_per_tok moe_topk moe_k "
+    "num_encoder_attention_heads num_decoder_attention_heads num_experts_per_tok moe_topk moe_k num_experts_per_token "
     "num_conv_pos_embedding_groups linear_num_key_heads linear_num_value_heads",
     16: "head_dim d_kv d_head v_head_dim kv_lora_rank q_lora_rank attention_head_size qk_head_dim "
-    "kv_channels num_conv_pos_embeddings linear_key_head_dim linear_value_head_dim",
+    "kv_channels mamba_d_head num_conv_pos_embeddings linear_key_head_dim linear_value_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state chunk_size "
     "mamba_chunk_size",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads "
     "attention_window",
     1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups",
-    64: "max_position_embeddings n_positions max_target_positions",
+    64: "mamba_d_ssm max_position_embeddings n_positions max_target_positions",
     VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size entity_vocab_size "
     "vocab_size_per_layer_input",
+}
+# What some configs leave open, but their models need.
+UNSET = {
+    "head_dim": 16,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
 }
 TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
 
@@ -91,6 +99,10 @@ def _shrunken(settings, keep):
             value = _shrunken(value, keep)
         elif type(value) is int and value > 0 and name in small and name not in keep:
             value = min(value, small[name])
+        elif value is None and name in UNSET:
+            value = UNSET[name]
+        elif name == "per_layer_config" and "num_hidden_layers" not in keep:
+            value = None
         elif name in TOKEN_IDS:
             value = TOKEN_IDS[name]
         elif name == "conv_dim":
@@ -100,6 +112,8 @@ def _shrunken(settings, keep):
         elif isinstance(value, list) and len(value) == layers and layers > 2:
             value = [value[0], next((other for other in value if other != value[0]), value[0])]
         result[name] = value
+    if result.get("qk_rope_head_dim") and "head_dim" in result:
+        result["head_dim"] = result["qk_rope_head_dim"]
     return result
 
 
@@ -160,7 +174,7 @@ def _from_transformers(kind, name, keep):
         config = config.get_text_config()
     with torch.device("meta"):
         size = sum(tensor.numel() for tensor in cls(config).parameters())
-    if size > MOST_PARAMETERS * (4 if kind == "vision" else 1):
+    if size > MOST_PARAMETERS:
         raise ValueError(f"it still has {size} parameters")
     model = cls(config).float()
     if kind == "vision":

@@ -42,7 +42,7 @@ class WrongError(Exception):
 
 
 def assert_close(found, expected):
-    """Dicts of float32 tensors. Each may be off by 1% of itself and 0.02% of the whole."""
+    """Dicts of tensors. Each may be off by 1% of itself and 0.02% of the whole."""
     whole = sum(tensor.double().square().sum() for tensor in expected.values()).sqrt()
     for name, tensor in expected.items():
         gap = (found[name].double() - tensor).norm()
@@ -58,22 +58,24 @@ def assert_each_close(found, expected):
 class Trial:
     """A model, with a few batches and the loop's gradients for them."""
 
-    def __init__(self, case):
+    def __init__(self, case, dtype):
+        def convert(x):
+            return x.to(OPTIONS.device, dtype if x.is_floating_point() else None)
+
         self.case = case
-        self.model = case.model.to(OPTIONS.device).eval()
+        self.model = case.model.to(OPTIONS.device, dtype).eval()
         tracked = {name: x for name, x in self.model.named_parameters() if x.requires_grad}
         self.parameters = {name: tensor.detach() for name, tensor in tracked.items()}
-        batches = [{k: x.to(OPTIONS.device) for k, x in case.batch().items()} for _ in range(2)]
-        self.rounds = [(batch, self._loop(tracked, batch)) for batch in batches]
-        if not all(x.isfinite().all() for each in self.rounds[0][1] for x in each.values()):
+        batches = [{name: convert(x) for name, x in case.batch().items()} for _ in range(2)]
+        before = self._loop(tracked, batches[0])
+        if not all(x.isfinite().all() for each in before for x in each.values()):
             raise ValueError("its gradients are not finite")
-        try:
-            for again, first in zip(
-                self._loop(tracked, batches[0]), self.rounds[0][1], strict=True
-            ):
-                assert_close(again, first)
-        except WrongError:
-            raise ValueError("it gives other gradients each time") from None
+        for tensor in self.parameters.values():
+            tensor.mul_(1 + torch.finfo(dtype).eps * torch.randn_like(tensor))
+        self.rounds = [(batch, self._loop(tracked, batch)) for batch in batches]
+        # The loop is no reference where it draws, or where rounding its weights changes it.
+        for first, again in zip(before, self.rounds[0][1], strict=True):
+            assert_close(again, first)
         self.rounds *= 2  # the first two calls may both record
 
     def _loop(self, tracked, batch):
@@ -132,6 +134,13 @@ class Trial:
         return True
 
 
+def trial_of(case):
+    try:
+        return Trial(case, torch.float32)
+    except WrongError:
+        return Trial(case, torch.float64)
+
+
 def brief(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
@@ -144,7 +153,7 @@ def check(name, pipe):
     for make in architectures.candidates(name):
         torch.manual_seed(0)
         try:
-            trial = trial or Trial(make())
+            trial = trial or trial_of(make())
         except Exception as error:
             reasons.append(brief(error))
     pipe.send(("loop", "runs", "") if trial else ("loop", "fails", reasons[0]))
