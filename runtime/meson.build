@@ -75,6 +75,7 @@ runtime_sources = files(
     'dispatch/arrays.c',
     'dispatch/cell.c',
     'dispatch/checkpoint.c',
+    'dispatch/deferred.c',
     'dispatch/dispatch.c',
     'dispatch/host.c',
     'dispatch/journal.c',

@@ -27,6 +27,10 @@ static bl_value unfold_rows(const batch_call *c, bl_value product, int64_t rows)
 
 /* a @ b, with the batch in front unless both are shared. */
 static bl_value product(const batch_call *c, operand a, operand b) {
+    if (a.mapped && b.mapped && bl_rank(a.tensor) == 3) {
+        return batch_product(c, bl_size(a.tensor, -1) == 1 ? "mul" : "bmm", a.tensor, b.tensor,
+                             BL_TUPLE(c->size, bl_size(a.tensor, 1), bl_size(b.tensor, 2)));
+    }
     if (bl_size(a.tensor, -1) == 1) {
         /* Outer products, such as a dense layer's per-example weight gradients. */
         return bl_mul(a.tensor, b.tensor);
@@ -161,7 +165,7 @@ static bl_value linear(batch_call *c) {
 }
 
 static bl_value outer(batch_call *c) {
-    return bl_mul(vector(c, "self", -1).tensor, vector(c, "vec2", -2).tensor);
+    return product(c, vector(c, "self", -1), vector(c, "vec2", -2));
 }
 
 /* The rows of `self` against weights in the op's own format, if those are shared. */

@@ -1,4 +1,5 @@
 /* Calling functions and ops from C. */
+#include "dispatch/deferred.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/pool.h"
 #include "dispatch/restart.h"
@@ -44,7 +45,9 @@ static bl_value run_function(bl_value f, bl_value args) {
     bool is_transform = function_is_ours(f);
     if (is_transform)
         pool_begin();
-    bl_value result = is_transform ? function_run(f, args) : run_users_function(f, args);
+    bl_value result = is_transform ? BL_NONE : deferred_before_function();
+    if (!bl_failed(result))
+        result = is_transform ? function_run(f, args) : run_users_function(f, args);
     if (is_transform)
         pool_end();
     call_end();

@@ -63,6 +63,10 @@ bl_value checkpoint_run(const op_record *op, const bl_value *args) {
     return results;
 }
 
+bool checkpoint_is_open(void) {
+    return open_region != NULL;
+}
+
 void checkpoint_give_up(const char *reason) {
     if (open_region)
         open_region->kernels.obstacle = reason;

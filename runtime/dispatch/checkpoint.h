@@ -13,6 +13,8 @@
 /* Calls one of libtorch's kernels, and lists the call in this thread's region, if any. */
 bl_value checkpoint_run(const op_record *op, const bl_value *args);
 
+bool checkpoint_is_open(void);
+
 /* Says that this thread's region, if any, does more than its list shows. */
 void checkpoint_give_up(const char *reason);
 

@@ -3,6 +3,7 @@
 
 #include "aten/direct.h"
 #include "dispatch/checkpoint.h"
+#include "dispatch/deferred.h"
 #include "dispatch/journal.h"
 #include "dispatch/meter.h"
 #include "ops/boxed.h"
@@ -118,10 +119,10 @@ static bl_value run_admitted(const op_record *op, const bl_value *bound) {
         changed |= args[i].bits != bound[i].bits;
     }
     if (!changed && !current)
-        return run_at(NULL, op, bound);
+        return deferred_around(NULL, op, bound, run_at);
     TRY(call_begin());
     bl_scope scope = bl_enter();
-    bl_value result = bl_leave(scope, run_at(current, op, changed ? args : bound));
+    bl_value result = bl_leave(scope, deferred_around(current, op, changed ? args : bound, run_at));
     call_end();
     return changed ? with_written_results(op, bound, result) : result;
 }

@@ -69,8 +69,9 @@ bl_value run_users_function(bl_value f, bl_value args) {
         return runner(f, args);
     bl_value result = function_run(f, args);
     /* libtorch refuses a backward pass from a result without a graph before any hook can see it. */
-    if (bl_failed(result) && current && current->asked_to_track)
-        restart_request();
+    for (const level *at = current; at && bl_failed(result); at = at->parent)
+        if (at->asked_to_track)
+            restart_request();
     return result;
 }
 

@@ -117,6 +117,8 @@ static bl_value run_at_level(const batch_job *job, const group *g, attempt *run,
     self->axis = job->axis;
     self->draws = (draw_log){keep_draws, .given = g ? g->draws : BL_NONE};
     self->base.journal = &run->record;
+    if (job->products)
+        job->products->group = single ? NULL : &self->base;
     bl_value examples =
         single ? run->args : map_examples(run->args, job->in_dims, "in_dims", wrap_argument, self);
     bl_value result = admit(bl_apply(job->f, examples));
@@ -133,6 +135,8 @@ static bl_value run_at_level(const batch_job *job, const group *g, attempt *run,
     run->draws = self->draws;
     run->op_count = self->op_count;
     self->split = (batch_split){0};
+    if (job->products)
+        job->products->group = NULL;
     level_close(&self->base);
     return result;
 }

@@ -1,4 +1,5 @@
 /* The helpers that batching rules share. */
+#include "dispatch/deferred.h"
 #include "dispatch/probe.h"
 #include "value/tree.h"
 #include "vmap/batch_level.h"
@@ -152,4 +153,9 @@ bl_value split_batch(const batch_call *c, bl_value x, int64_t dim) {
     dim = wrap_dim(dim, bl_rank(x));
     x = bl_unflatten(x, dim, BL_TUPLE(c->size, c->size ? bl_size(x, dim) / c->size : 0));
     return dim == 0 ? x : bl_movedim(x, dim, 0);
+}
+
+bl_value batch_product(const batch_call *c, const char *op, bl_value left, bl_value right,
+                       bl_value sizes) {
+    return deferred_call(&c->level->base, op, left, right, sizes);
 }

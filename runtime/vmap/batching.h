@@ -101,6 +101,11 @@ bl_value fit(const batch_call *c, bl_value results);
  * differ, the batch is split (split.h), or under BL_FALLBACK_ERROR it is an error. */
 bl_value batch_agree(batch_call *c, bl_value values);
 
+/* The op "mul" or "bmm" on two tensors with the batch as dim 0, which gives `sizes`. A large result
+ * may wait to be computed: see dispatch/deferred.h. */
+bl_value batch_product(const batch_call *c, const char *op, bl_value left, bl_value right,
+                       bl_value sizes);
+
 /* Says that the `index`th result has no batch dim, being the same for all examples. */
 void share_result(batch_call *c, size_t index);
 

@@ -277,7 +277,10 @@ static bl_value split_and_run(grouping *self, attempt *first, double started) {
 static bl_value run_divided(const batch_job *job, attempt *first, double started) {
     size_t size = (size_t)job->size;
     grouping self = {*job, scratch(size, sizeof *self.order), scratch(size, sizeof *self.groups)};
-    bl_value result = split_and_run(&self, first, started);
+    deferred_products products = {0};
+    self.job.products = deferred_begin(&products) ? &products : NULL;
+    bl_value result = split_and_run(&self, first, started), settled = deferred_end(&products);
+    result = bl_failed(settled) ? settled : result;
     for (size_t i = 0; self.groups && i < size; i++)
         group_free(&self.groups[i]);
     shared_writes_free(&self.writes);

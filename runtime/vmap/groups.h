@@ -2,6 +2,7 @@
 #ifndef VMAP_GROUPS_H
 #define VMAP_GROUPS_H
 
+#include "dispatch/deferred.h"
 #include "vmap/batch_level.h"
 
 typedef struct batch_job {
@@ -12,6 +13,7 @@ typedef struct batch_job {
     bl_value axis;   /* see vmap/axis.h */
     bl_value *marks; /* see batch_level */
     atomic_bool *has_warned;
+    deferred_products *products; /* NULL, or the list for its groups */
 } batch_job;
 
 /* Gives the results with the batch as dim 0, or ragged. Those with none in out_dims are as they

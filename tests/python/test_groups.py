@@ -302,3 +302,41 @@ def test_results_of_different_structure_are_an_error():
     pair = collections.namedtuple("pair", "a b")
     with pytest.raises(bl.Error, match="another structure"):
         vmap(lambda x: pair(x, x) if x.sum() > 0 else x)(XS)
+
+
+def layered(w, x):
+    return torch.nn.functional.linear(x if x.sum() > 0 else -x, w).tanh().sum()
+
+
+class Exposing(torch.autograd.Function):
+    """Its rule reads the memory of the whole batch."""
+
+    forward = staticmethod(lambda x: x.clone())
+    setup_context = staticmethod(lambda ctx, inputs, result: None)
+    vmap = staticmethod(lambda info, dims, x: (torch.tensor(x.numpy()), 0))
+
+
+@pytest.mark.parametrize("shape", [(96,), (1, 96), (5, 96)])
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda g, x: g,
+        lambda g, x: (g.T, g.flatten(), g.T.flatten(), g.view(2, -1).T),
+        lambda g, x: (g, g[0], g.sum(), torch.linalg.cholesky(g[:1, :1].abs())),
+        lambda g, x: (x.zero_(), g)[1],
+        lambda g, x: g.T if x.sum() > 0 else g,
+        lambda g, x: g if x.sum() > 0 else g.mul_(2),
+        lambda g, x: g[:48] if x.sum() > 0 else g[48:],
+        lambda g, x: Exposing.apply(g),
+    ],
+)
+def test_large_products_are_right_whatever_becomes_of_them(shape, finish):
+    def f(x, gradient=grad):
+        x = x.clone()
+        return finish(gradient(layered)(w, x), x)
+
+    w, compiled = torch.randn(96, 96).double() / 10, bl.compile(vmap(f))
+    for xs in torch.randn(3, 16, *shape).double():
+        expected = each(lambda x: f(x, plain_grad), xs)
+        for call in vmap(f), compiled, compiled:
+            assert_close(call(xs), expected)
