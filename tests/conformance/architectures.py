@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-# torchvision's wheel has compiled ops that need CUDA's libtorch. The models do not use them, but this
-# module fails without them.
+# torchvision's wheel has compiled ops that need CUDA's libtorch. The models do not use them, but
+# this module fails without them.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("stub")
 
 import torchvision  # noqa: E402
@@ -28,12 +28,12 @@ KINDS = {
 }
 
 # The smallest of each family, and the size of its images.
-TORCHVISION = dict.fromkeys(
+SMALL_IMAGES = (
     "alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet mnasnet0_5 "
     "mobilenet_v2 mobilenet_v3_small regnet_y_400mf resnet18 resnext50_32x4d shufflenet_v2_x0_5 "
-    "squeezenet1_1 swin_t swin_v2_t vgg11_bn vit_b_32".split(),
-    64,
-) | {"inception_v3": 80, "maxvit_t": 224}
+    "squeezenet1_1 swin_t swin_v2_t vgg11_bn vit_b_32"
+)
+TORCHVISION = dict.fromkeys(SMALL_IMAGES.split(), 64) | {"inception_v3": 80, "maxvit_t": 224}
 
 SIZES = {
     32: "hidden_size d_model n_embd dim embed_dim emb_dim embedding_size embedding_dim d_embed "
@@ -47,8 +47,9 @@ SIZES = {
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers "
     "num_decoder_layers num_encoder_layers num_attention_heads n_head n_heads num_heads "
     "num_key_value_heads num_kv_heads encoder_attention_heads decoder_attention_heads "
-    "num_encoder_attention_heads num_decoder_attention_heads num_experts_per_tok moe_topk moe_k num_experts_per_token "
-    "num_conv_pos_embedding_groups linear_num_key_heads linear_num_value_heads",
+    "num_encoder_attention_heads num_decoder_attention_heads num_experts_per_tok moe_topk moe_k "
+    "num_experts_per_token num_conv_pos_embedding_groups linear_num_key_heads "
+    "linear_num_value_heads",
     16: "head_dim d_kv d_head v_head_dim kv_lora_rank q_lora_rank attention_head_size qk_head_dim "
     "kv_channels mamba_d_head num_conv_pos_embeddings linear_key_head_dim linear_value_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state chunk_size "

@@ -146,7 +146,7 @@ def brief(error):
 
 
 def check(name, pipe):
-    """Sends (mode, outcome, message) for each mode, or once for a model that the loop cannot run."""
+    """Sends (mode, outcome, message) for each mode, or only one if the loop fails."""
     signal.alarm(SECONDS_A_MODEL)
     torch.set_num_threads(1)
     trial, reasons = None, []

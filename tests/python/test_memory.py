@@ -6,6 +6,7 @@ import torch
 from batchlift import grad, vmap
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -105,9 +106,8 @@ def test_a_checkpoint_keeps_draws_writes_and_the_given_parameters(reentrant, aut
             return torch.view_as_complex(y.view(2, 2)).square().abs()
 
         def loss(parameters, x):
-            with torch.nn.utils.stateless._reparametrize_module(net, parameters):
-                with torch.autocast("cpu", enabled=autocast):
-                    return run(region, x).sum()
+            with _reparametrize_module(net, parameters), torch.autocast("cpu", enabled=autocast):
+                return run(region, x).sum()
 
         count = torch.zeros(())
         torch.manual_seed(1)

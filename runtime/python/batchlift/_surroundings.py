@@ -157,7 +157,7 @@ class Lasting(Transformed):
     def __init__(self, name: str, func: Callable[..., Any], *options: Any) -> None:
         super().__init__(name, func, *options)
         self._bridge, self._watched = _PlainTensors(), Watched(func)
-        # The library holds `func` weakly, so that the garbage collector sees all that keeps it alive.
+        # The library holds `func` weakly, so that the garbage collector sees all its holders.
         this = weakref.proxy(self)
         self._handle = _native.functions[name](lambda *args: this._run(*args), *options)
 
