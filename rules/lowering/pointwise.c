@@ -1,5 +1,7 @@
 /* Pointwise ops and reductions become maps. In a formula, a is the op's first argument, and so on.
  */
+#include "../lanes/kinds.h"
+#include "compile/expression.h"
 #include "compile/lower.h"
 
 #include <math.h>
@@ -23,20 +25,13 @@ static bool read_term(const lowering *l, bl_value arg, strided *term) {
     return has_dtype(arg, BL_FLOAT32) || has_dtype(arg, BL_BOOL);
 }
 
-static bool mentions(const char *text, char letter) {
-    for (const char *at = text; (at = strchr(at, letter)); at++)
-        if ((at == text || strchr(" (-", at[-1])) && strchr(" ),", at[1]))
-            return true;
-    return false;
-}
-
 static bool apply_formula(lowering *l, bl_value dtype, const char *text) {
     strided terms[STEP_OPERANDS - 1] = {{0}}, shape = strided_shape(result_ref(l, 0));
     int count = l->node->op->param_count;
     if (!has_dtype(result_ref(l, 0), dtype))
         return false;
     for (int i = 0; i < count; i++)
-        if (mentions(text, (char)('a' + i)) && !read_term(l, l->node->args[i], &terms[i]))
+        if (expression_has_term(text, i) && !read_term(l, l->node->args[i], &terms[i]))
             return false;
     return set_result(l, 0, view_expanded(add_formula(l->plan, dtype, text, count, terms), &shape));
 }
@@ -160,47 +155,51 @@ static bool norm(lowering *l) {
 #define SIGMOID(x) "(1 / (1 + exp(-" x ")))"
 
 /* clang-format off */
+#define ARITHMETIC(formula) {arithmetic, formula, .in_lanes = &arithmetic_in_lanes}
+#define COMPARISON(formula) {comparison, formula, .in_lanes = &logic_in_lanes}
+#define LOGIC(formula)      {logic, formula, .in_lanes = &logic_in_lanes}
+
 static const lowering_entry table[] = {
-    {"add.Tensor",          {arithmetic, "a + c * b"}},
-    {"add.Scalar",          {arithmetic, "a + c * b"}},
-    {"sub.Tensor",          {arithmetic, "a - c * b"}},
-    {"sub.Scalar",          {arithmetic, "a - c * b"}},
-    {"rsub.Tensor",         {arithmetic, "b - c * a"}},
-    {"rsub.Scalar",         {arithmetic, "b - c * a"}},
-    {"mul.Tensor",          {arithmetic, "a * b"}},
-    {"mul.Scalar",          {arithmetic, "a * b"}},
-    {"div.Tensor",          {arithmetic, "a / b"}},
-    {"div.Scalar",          {arithmetic, "a / b"}},
-    {"addcmul",             {arithmetic, "a + d * b * c"}},
-    {"addcdiv",             {arithmetic, "a + d * b / c"}},
-    {"neg",                 {arithmetic, "-a"}},
-    {"abs",                 {arithmetic, "abs(a)"}},
-    {"sign",                {arithmetic, "(0 < a) - (a < 0)"}},
-    {"sgn",                 {arithmetic, "(0 < a) - (a < 0)"}},
-    {"reciprocal",          {arithmetic, "1 / a"}},
-    {"sqrt",                {arithmetic, "sqrt(a)"}},
-    {"rsqrt",               {arithmetic, "1 / sqrt(a)"}},
-    {"exp",                 {arithmetic, "exp(a)"}},
-    {"log",                 {arithmetic, "log(a)"}},
-    {"maximum",             {arithmetic, "max(a, b)"}},
-    {"minimum",             {arithmetic, "min(a, b)"}},
-    {"clamp_min",           {arithmetic, "max(a, b)"}},
-    {"clamp_max",           {arithmetic, "min(a, b)"}},
-    {"where.self",          {arithmetic, "where(a, b, c)"}},
-    {"masked_fill.Scalar",  {arithmetic, "where(b, c, a)"}},
-    {"masked_fill.Tensor",  {arithmetic, "where(b, c, a)"}},
-    {"relu",                {arithmetic, "max(a, 0)"}},
-    {"threshold_backward",  {arithmetic, "where(b <= c, 0, a)"}},
-    {"leaky_relu",          {arithmetic, "where(0 < a, a, a * b)"}},
-    {"leaky_relu_backward", {arithmetic, "where(0 < b, a, a * c)"}},
-    {"hardtanh",            {arithmetic, "min(max(a, b), c)"}},
-    {"tanh",                {arithmetic, "tanh(a)"}},
-    {"tanh_backward",       {arithmetic, "a * (1 - b * b)"}},
-    {"sigmoid",             {arithmetic, SIGMOID("a")}},
-    {"sigmoid_backward",    {arithmetic, "a * (1 - b) * b"}},
-    {"silu",                {arithmetic, "a / (1 + exp(-a))"}},
-    {"silu_backward",       {arithmetic, "a * " SIGMOID("b") " * (1 + b * (1 - " SIGMOID("b") "))"}},
-    {"native_dropout_backward", {arithmetic, "a * b * c"}},
+    {"add.Tensor",          ARITHMETIC("a + c * b")},
+    {"add.Scalar",          ARITHMETIC("a + c * b")},
+    {"sub.Tensor",          ARITHMETIC("a - c * b")},
+    {"sub.Scalar",          ARITHMETIC("a - c * b")},
+    {"rsub.Tensor",         ARITHMETIC("b - c * a")},
+    {"rsub.Scalar",         ARITHMETIC("b - c * a")},
+    {"mul.Tensor",          ARITHMETIC("a * b")},
+    {"mul.Scalar",          ARITHMETIC("a * b")},
+    {"div.Tensor",          ARITHMETIC("a / b")},
+    {"div.Scalar",          ARITHMETIC("a / b")},
+    {"addcmul",             ARITHMETIC("a + d * b * c")},
+    {"addcdiv",             ARITHMETIC("a + d * b / c")},
+    {"neg",                 ARITHMETIC("-a")},
+    {"abs",                 ARITHMETIC("abs(a)")},
+    {"sign",                ARITHMETIC("(0 < a) - (a < 0)")},
+    {"sgn",                 ARITHMETIC("(0 < a) - (a < 0)")},
+    {"reciprocal",          ARITHMETIC("1 / a")},
+    {"sqrt",                ARITHMETIC("sqrt(a)")},
+    {"rsqrt",               ARITHMETIC("1 / sqrt(a)")},
+    {"exp",                 ARITHMETIC("exp(a)")},
+    {"log",                 ARITHMETIC("log(a)")},
+    {"maximum",             ARITHMETIC("max(a, b)")},
+    {"minimum",             ARITHMETIC("min(a, b)")},
+    {"clamp_min",           ARITHMETIC("max(a, b)")},
+    {"clamp_max",           ARITHMETIC("min(a, b)")},
+    {"where.self",          ARITHMETIC("where(a, b, c)")},
+    {"masked_fill.Scalar",  ARITHMETIC("where(b, c, a)")},
+    {"masked_fill.Tensor",  ARITHMETIC("where(b, c, a)")},
+    {"relu",                ARITHMETIC("max(a, 0)")},
+    {"threshold_backward",  ARITHMETIC("where(b <= c, 0, a)")},
+    {"leaky_relu",          ARITHMETIC("where(0 < a, a, a * b)")},
+    {"leaky_relu_backward", ARITHMETIC("where(0 < b, a, a * c)")},
+    {"hardtanh",            ARITHMETIC("min(max(a, b), c)")},
+    {"tanh",                ARITHMETIC("tanh(a)")},
+    {"tanh_backward",       ARITHMETIC("a * (1 - b * b)")},
+    {"sigmoid",             ARITHMETIC(SIGMOID("a"))},
+    {"sigmoid_backward",    ARITHMETIC("a * (1 - b) * b")},
+    {"silu",                ARITHMETIC("a / (1 + exp(-a))")},
+    {"silu_backward",       ARITHMETIC("a * " SIGMOID("b") " * (1 + b * (1 - " SIGMOID("b") "))")},
+    {"native_dropout_backward", ARITHMETIC("a * b * c")},
     {"pow.Tensor_Scalar",   {power}},
     {"clamp",               {clamp}},
     {"clamp.Tensor",        {clamp}},
@@ -209,25 +208,25 @@ static const lowering_entry table[] = {
     {"mse_loss",            {squared_error, "(a - b) * (a - b)"}},
     {"mse_loss_backward",   {squared_error_backward}},
 
-    {"eq.Tensor",           {comparison, "a == b"}},
-    {"eq.Scalar",           {comparison, "a == b"}},
-    {"ne.Tensor",           {comparison, "a != b"}},
-    {"ne.Scalar",           {comparison, "a != b"}},
-    {"lt.Tensor",           {comparison, "a < b"}},
-    {"lt.Scalar",           {comparison, "a < b"}},
-    {"le.Tensor",           {comparison, "a <= b"}},
-    {"le.Scalar",           {comparison, "a <= b"}},
-    {"gt.Tensor",           {comparison, "b < a"}},
-    {"gt.Scalar",           {comparison, "b < a"}},
-    {"ge.Tensor",           {comparison, "b <= a"}},
-    {"ge.Scalar",           {comparison, "b <= a"}},
-    {"isnan",               {logic, "a != a"}},
-    {"logical_not",         {logic, "a == 0"}},
-    {"logical_and",         {logic, "(a != 0) * (b != 0)"}},
-    {"logical_or",          {logic, "max(a != 0, b != 0)"}},
-    {"bitwise_not",         {logic, "a == 0"}},
-    {"bitwise_and.Tensor",  {logic, "a * b"}},
-    {"bitwise_or.Tensor",   {logic, "max(a, b)"}},
+    {"eq.Tensor",           COMPARISON("a == b")},
+    {"eq.Scalar",           COMPARISON("a == b")},
+    {"ne.Tensor",           COMPARISON("a != b")},
+    {"ne.Scalar",           COMPARISON("a != b")},
+    {"lt.Tensor",           COMPARISON("a < b")},
+    {"lt.Scalar",           COMPARISON("a < b")},
+    {"le.Tensor",           COMPARISON("a <= b")},
+    {"le.Scalar",           COMPARISON("a <= b")},
+    {"gt.Tensor",           COMPARISON("b < a")},
+    {"gt.Scalar",           COMPARISON("b < a")},
+    {"ge.Tensor",           COMPARISON("b <= a")},
+    {"ge.Scalar",           COMPARISON("b <= a")},
+    {"isnan",               LOGIC("a != a")},
+    {"logical_not",         LOGIC("a == 0")},
+    {"logical_and",         LOGIC("(a != 0) * (b != 0)")},
+    {"logical_or",          LOGIC("max(a != 0, b != 0)")},
+    {"bitwise_not",         LOGIC("a == 0")},
+    {"bitwise_and.Tensor",  LOGIC("a * b")},
+    {"bitwise_or.Tensor",   LOGIC("max(a, b)")},
 
     {"sum",                 {sum}},
     {"sum.dim_IntList",     {sum}},

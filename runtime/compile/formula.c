@@ -1,98 +1,31 @@
-/* Turns formulas into maps. The texts are the project's own, and the tests run each of them. */
+/* Turns formulas, reductions and products into steps. */
+#include "compile/expression.h"
 #include "compile/lower.h"
 
-#include <ctype.h>
-#include <string.h>
-
-typedef struct parser {
-    const char *at;
+typedef struct map_builder {
+    expression_builder base;
     step *step;
     const strided *terms;
     int loaded[STEP_OPERANDS]; /* each term's operand, or 0 */
-} parser;
+} map_builder;
 
-static bool accept(parser *p, const char *token) {
-    while (*p->at == ' ')
-        p->at++;
-    bool found = strncmp(p->at, token, strlen(token)) == 0;
-    p->at += found ? strlen(token) : 0;
-    return found;
+static int constant(expression_builder *base, double value) {
+    return add_instruction(((map_builder *)base)->step,
+                           (instruction){OP_CONSTANT, .constant = (float)value});
 }
 
-static int constant(parser *p, float value) {
-    return add_instruction(p->step, (instruction){OP_CONSTANT, .constant = value});
+static int apply(expression_builder *base, int op, int a, int b, int c) {
+    return add_instruction(((map_builder *)base)->step,
+                           (instruction){(uint8_t)op, {(uint8_t)a, (uint8_t)b, (uint8_t)c}});
 }
 
-static int apply(parser *p, opcode op, int a, int b, int c) {
-    return add_instruction(p->step, (instruction){op, {(uint8_t)a, (uint8_t)b, (uint8_t)c}});
-}
-
-/* Not strtod, which follows the host's locale. */
-static int parse_number(parser *p) {
-    double digits = 0, scale = 1;
-    for (bool fraction = false; isdigit((unsigned char)*p->at) || *p->at == '.'; p->at++) {
-        scale *= fraction ? 10 : 1;
-        fraction |= *p->at == '.';
-        digits = *p->at == '.' ? digits : 10 * digits + (*p->at - '0');
-    }
-    return constant(p, (float)(digits / scale));
-}
-
-static int parse(parser *p, int binding);
-
-static int parse_factor(parser *p) {
-    static const struct {
-        const char *opening;
-        opcode op;
-    } functions[] = {{"abs(", OP_ABS}, {"sqrt(", OP_SQRT}, {"exp(", OP_EXP},
-                     {"log(", OP_LOG}, {"tanh(", OP_TANH}, {"erf(", OP_ERF},
-                     {"max(", OP_MAX}, {"min(", OP_MIN},   {"where(", OP_WHERE}};
-    if (accept(p, "-"))
-        return apply(p, OP_NEGATE, parse_factor(p), 0, 0);
-    if (accept(p, "(")) {
-        int inner = parse(p, 0);
-        accept(p, ")");
-        return inner;
-    }
-    for (size_t i = 0; i < COUNT_OF(functions); i++) {
-        if (!accept(p, functions[i].opening))
-            continue;
-        int args[3] = {0};
-        for (int a = 0; a < arity_of(functions[i].op); a++) {
-            args[a] = parse(p, 0);
-            accept(p, a + 1 < arity_of(functions[i].op) ? "," : ")");
-        }
-        return apply(p, functions[i].op, args[0], args[1], args[2]);
-    }
-    if (isdigit((unsigned char)*p->at))
-        return parse_number(p);
-    int term = *p->at++ - 'a';
-    if (p->terms[term].buffer == NUMBER)
-        return constant(p, p->terms[term].number);
-    if (!p->loaded[term])
-        p->loaded[term] = add_operand(p->step, &p->terms[term]);
-    return apply(p, OP_LOAD, p->loaded[term], 0, 0);
-}
-
-/* Reads on while the operators bind more tightly than `binding`. */
-static int parse(parser *p, int binding) {
-    static const struct {
-        const char *sign;
-        int binding;
-        opcode op;
-    } operators[] = {{"<=", 1, OP_AT_MOST}, {"<", 1, OP_LESS},  {"==", 1, OP_EQUAL},
-                     {"!=", 1, OP_UNEQUAL}, {"+", 2, OP_ADD},   {"-", 2, OP_SUBTRACT},
-                     {"*", 3, OP_MULTIPLY}, {"/", 3, OP_DIVIDE}};
-    int left = parse_factor(p);
-    for (size_t i = 0; i < COUNT_OF(operators);) {
-        if (operators[i].binding > binding && accept(p, operators[i].sign)) {
-            left = apply(p, operators[i].op, left, parse(p, operators[i].binding), 0);
-            i = 0;
-        } else {
-            i++;
-        }
-    }
-    return left;
+static int term(expression_builder *base, int index) {
+    map_builder *self = (map_builder *)base;
+    if (self->terms[index].buffer == NUMBER)
+        return constant(base, self->terms[index].number);
+    if (!self->loaded[index])
+        self->loaded[index] = add_operand(self->step, &self->terms[index]);
+    return apply(base, OP_LOAD, self->loaded[index], 0, 0);
 }
 
 static void broadcast_into(strided *shape, const strided *term) {
@@ -110,7 +43,8 @@ strided add_formula(plan *p, bl_value dtype, const char *text, int count, const 
     strided result = add_tensor(p, dtype_code(dtype), shape.rank, shape.sizes);
     step s = step_over(STEP_MAP, &shape);
     add_operand(&s, &result);
-    finish_program(&s, parse(&(parser){text, &s, terms}, 0));
+    map_builder builder = {{constant, term, apply}, &s, terms};
+    finish_program(&s, build_expression(&builder.base, text));
     add_defining_step(p, &s);
     return result;
 }

@@ -28,6 +28,8 @@ typedef struct lowering_rule {
     /* For an op that gives `self` with a part replaced (writes.c): the op that does so in place, to
      * `view` of it if that is set, and one that fails if that would, and only reads. */
     const char *in_place, *check;
+    const struct lane_rule
+        *in_lanes; /* NULL, or a rule that computes `text` there: see lanes/region.h */
 } lowering_rule;
 
 typedef struct lowering_entry {

@@ -1,7 +1,9 @@
 /* Makes plans, and lists them. */
 #include "compile/plan.h"
 
+#include "compile/lanes/region.h"
 #include "compile/steps.h"
+#include "graph/edit.h"
 #include "value/text.h"
 
 #include <inttypes.h>
@@ -89,6 +91,7 @@ bl_value plan_new(bl_value recorded) {
     graph *g = graph_of(recorded);
     TRY(graph_simplify(g));
     p->kernels = chosen_kernels ? chosen_kernels : kernels_at(0);
+    TRY(find_lane_regions(g, p->kernels));
     for (size_t i = 0; i < g->node_count; i++)
         p->draws |= g->nodes[i]->draws;
     for (size_t i = 0; p->draws && !g->nodes[i]->draws; i++)
@@ -129,6 +132,8 @@ static void put_step(text *out, const plan *p, const step *s) {
                              : kinds[s->kind]);
     put_buffers(out, p, s, false);
     text_add(out, ")");
+    if (s->call && s->call->node->op == &graph_function_op)
+        text_add(out, ": %s", bl_as_string(s->call->node->args[2]));
     for (int d = 0; d < s->rank; d++)
         text_add(out, "%s%" PRId64, d ? " x " : " over ", s->sizes[d]);
     for (int i = 0, count = 0; i < s->length; i++)

@@ -24,7 +24,7 @@ typedef struct patcher {
     int64_t budget; /* how many more elements are worth patching in the tensor at hand */
 } patcher;
 
-static bool same_elements(const strided *a, const strided *b) {
+static bool coincide(const strided *a, const strided *b) {
     bool same = a->buffer == b->buffer && a->offset == b->offset && a->rank == b->rank;
     for (int d = 0; same && d < a->rank; d++)
         same = a->sizes[d] == b->sizes[d] && (a->sizes[d] == 1 || a->strides[d] == b->strides[d]);
@@ -59,7 +59,7 @@ static bool find_patches(patcher *self, const strided *target, const strided *ol
                          int depth) {
     const lowering *l = self->l;
     strided wanted = tensor_for(l, ref);
-    if (same_elements(&wanted, old))
+    if (coincide(&wanted, old))
         return true;
     const graph_node *node = graph_producer(l->g, ref);
     const lowering_rule *rule = patching_rule(node);

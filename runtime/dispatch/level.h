@@ -70,6 +70,8 @@ struct level {
     shim_modes outer_modes; /* libtorch's thread state when the level was opened */
 };
 
+enum { MOST_BATCH_SIZES = 6 };
+
 /* What a level that records must be told, because no op of it shows that. */
 typedef struct recording_level {
     level base;
@@ -77,10 +79,11 @@ typedef struct recording_level {
     atomic_bool was_read;     /* the host read the memory of one of them */
     bool has_groups;      /* a vmap's examples fell into groups, whose sizes vary between calls */
     bool stops_grad_mode; /* the function runs with it off, whatever its caller had */
-    bool met_leftover;    /* an op took a wrapper that an earlier recording left behind */
-    bool has_host_data;   /* a tensor was filled by the host, maybe otherwise next time */
-    bool replays_draws;   /* a replay that fails from here on cannot be taken back */
-    bl_value unseen;      /* none, or a retained string: what else the function depends on */
+    int64_t batch_sizes[MOST_BATCH_SIZES]; /* of the first vmaps that differ in that; then zeros */
+    bool met_leftover;  /* an op took a wrapper that an earlier recording left behind */
+    bool has_host_data; /* a tensor was filled by the host, maybe otherwise next time */
+    bool replays_draws; /* a replay that fails from here on cannot be taken back */
+    bl_value unseen;    /* none, or a retained string: what else the function depends on */
 } recording_level;
 
 struct cell {

@@ -19,6 +19,15 @@ bl_value graph_add_node(graph *g, const op_record *op, const bl_value *args, bl_
 /* The same for an op with one result, by name and with a tuple of arguments. Gives the ref. */
 bl_value graph_add_call(graph *g, const char *name, bl_value args, bl_value example);
 
+/* A node, in no list yet, that gives the refs `outputs` by calling `function` on `inputs`. Those
+ * are its arguments 1 and 0, and 2 is a `title` for listings. NULL when memory has run out. */
+graph_node *graph_function_node(graph *g, bl_value function, bl_value title, bl_value inputs,
+                                bl_value outputs);
+extern const op_record graph_function_op;
+
+/* Frees a node that has left the list. */
+void graph_drop_node(graph *g, graph_node *node);
+
 /* A node that outlives its graph; NULL when memory has run out. */
 graph_node *copy_node(const graph_node *node);
 void free_node(graph_node *node);

@@ -229,6 +229,15 @@ static bl_value count_use(bl_value leaf, void *g) {
     return leaf;
 }
 
+void graph_drop_node(graph *g, graph_node *node) {
+    for (size_t r = 0; r < item_count(node->results); r++) {
+        graph_value *value = graph_value_of(g, items_of(node->results)[r]);
+        if (value && value->node == node)
+            value->node = NULL;
+    }
+    free_node(node);
+}
+
 void graph_prune(graph *g) {
     for (size_t i = 0; i < g->value_count; i++)
         g->values[i]->uses = 0;
@@ -253,10 +262,7 @@ void graph_prune(graph *g) {
             g->nodes[--first_kept] = node;
             continue;
         }
-        for (size_t r = 0; r < item_count(node->results); r++)
-            if (is_tensor(items_of(node->results)[r]))
-                graph_value_of(g, items_of(node->results)[r])->node = NULL;
-        free_node(node);
+        graph_drop_node(g, node);
     }
     g->node_count -= first_kept;
     if (g->node_count)

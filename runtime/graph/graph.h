@@ -35,6 +35,7 @@
 #ifndef GRAPH_GRAPH_H
 #define GRAPH_GRAPH_H
 
+#include "dispatch/level.h"
 #include "ops/call.h"
 #include "value/tensor.h"
 
@@ -104,6 +105,7 @@ typedef struct graph {
     graph_value **values;
     graph_write *writes;
     size_t node_count, value_count, write_count;
+    int64_t batch_sizes[MOST_BATCH_SIZES]; /* see recording_level */
     bool has_groups;   /* it holds only for about the recorded sizes of a vmap's groups */
     bool uses_offsets; /* it holds only for the recorded storage offsets of inputs and captures */
     /* None, or a string: why the graph is incomplete, such as a raw read of a tensor's memory. */

@@ -10,6 +10,7 @@
 #include "value/tree.h"
 
 #include <batchlift/ops.h>
+#include <string.h>
 
 /* One op on its way through the recorder. */
 typedef struct call {
@@ -462,6 +463,7 @@ static bl_value record_once(graph_purpose purpose, bl_value f, bl_value args, bl
     else
         gather_doubts(self, g);
     bool hoists = self->has_drawn || self->told.has_groups;
+    memcpy(g->batch_sizes, self->told.batch_sizes, sizeof g->batch_sizes);
     g->has_groups = self->told.has_groups;
     release_recorder(self);
     TRY(given);

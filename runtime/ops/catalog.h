@@ -38,6 +38,7 @@ typedef enum rule_table {
     RULES_ONNX,
     RULES_COMPOSITE,
     RULES_LOWERING,
+    RULES_LANES,
     RULES_FACTORS,
     RULE_TABLES,
     OP_FACTS = RULE_TABLES,

@@ -111,6 +111,7 @@ typedef struct kernels {
     const char *name;
     int lanes, panel; /* floats in a vector, and the columns that a product does at a time */
     kernel run[STEP_CALL];
+    kernel run_lanes[2]; /* in float32 and float64: the items are the workers of a lane_run */
 } kernels;
 
 /* The sets that this processor can run, the best first; NULL past the last. */

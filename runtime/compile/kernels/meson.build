@@ -14,6 +14,8 @@ foreach name, flags : instruction_sets
     kernel_objects += static_library(
         'kernels-' + name,
         'copy.c',
+        'lanes_double.c',
+        'lanes_float.c',
         'map.c',
         'pooling.c',
         'product.c',

@@ -40,6 +40,8 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES))); /* a comparison gi
 void VARIANT(run_map)(int64_t begin, int64_t end, void *run);
 void VARIANT(run_product)(int64_t begin, int64_t end, void *run);
 void VARIANT(run_max_pool)(int64_t begin, int64_t end, void *run);
+void VARIANT(run_lanes_float)(int64_t worker, int64_t end, void *context);
+void VARIANT(run_lanes_double)(int64_t worker, int64_t end, void *context);
 void VARIANT(run_unpool)(int64_t begin, int64_t end, void *run);
 
 /* to[r * pitch + c] = from[r * row_stride + c * column_stride] */

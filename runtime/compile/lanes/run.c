@@ -1,0 +1,120 @@
+/* Runs a lane program on tensors. All that changes is local to the run. */
+#include "compile/lanes/code.h"
+
+#include "aten/direct.h"
+#include "graph/edit.h"
+
+#include <batchlift/ops.h>
+#include <string.h>
+
+/* Waking the other threads takes about a tenth of this. */
+enum { THREADED_NANOSECONDS = 30000, TURNS_A_THREAD = 8 };
+
+static lane_element element_of(bl_value ref) {
+    return is_floating(ref)       ? LANE_REAL
+           : dtype_size(ref) == 1 ? LANE_BOOL
+           : dtype_size(ref) == 4 ? LANE_INT32
+                                  : LANE_INT64;
+}
+
+static bl_value new_tensor(const struct lane_tensor *like) {
+    shim_meta meta = meta_of(like->ref);
+    dims strides = dims_of(like->strides);
+    meta.strides = strides.at;
+    return tensor_adopt(shim_empty(&meta));
+}
+
+/* `given`, or a copy of it that lies as the program expects. */
+static bl_value as_expected(bl_value given, const struct lane_tensor *expected) {
+    shim_meta meta = meta_of(given);
+    dims strides = dims_of(expected->strides);
+    if (same_strides(&meta, strides.at))
+        return given;
+    bl_value copy = new_tensor(expected), target = copy;
+    for (int d = 0; d < strides.count; d++) {
+        if (strides.at[d] == 0) {
+            target = bl_narrow(target, d, 0, 1);
+            given = bl_narrow(given, d, 0, 1);
+        }
+    }
+    TRY(bl_copy_(target, given));
+    return copy;
+}
+
+static char *new_memory(size_t bytes) {
+    int64_t size = (int64_t)bytes;
+    bl_value memory =
+        tensor_adopt(shim_empty(&(shim_meta){dtype_code(BL_UINT8), 1, &size, &(int64_t){1}}));
+    char *data = NULL;
+    return !bl_failed(memory) && shim_const_data(tensor_of(memory), (const void **)&data) ? data
+                                                                                          : NULL;
+}
+
+static bool pack(lane_access *access, int64_t count, int64_t width) {
+    char *packed = new_memory((size_t)(count * width));
+    for (int64_t i = 0; packed && i < count; i++)
+        memcpy(packed + i * width, access->data + i * access->strides[LANE_AXES - 1] * width,
+               (size_t)width);
+    access->data = packed;
+    access->strides[LANE_AXES - 1] = 1;
+    return packed;
+}
+
+typedef struct found_tensor {
+    char *data;
+    int64_t width;
+    lane_element element;
+} found_tensor;
+
+static bool find_accesses(const lane_program *p, const found_tensor *found, lane_access *accesses) {
+    for (size_t i = 0; i < p->port_count; i++) {
+        const struct lane_port *port = &p->ports[i];
+        const found_tensor *tensor = &found[port->tensor];
+        accesses[i] = (lane_access){tensor->data + port->offset * tensor->width,
+                                    {port->strides[0], port->strides[1], port->strides[2]},
+                                    tensor->element};
+        if (port->is_packed && !pack(&accesses[i], p->code.axes[LANE_AXES - 1], tensor->width))
+            return false;
+    }
+    return true;
+}
+
+static bl_value run_tiles(const lane_program *p, const lane_access *accesses) {
+    const lane_code *code = &p->code;
+    int64_t tiles = (code->axes[0] * code->axes[1] * code->axes[2] - 1) / lanes_in_tile(code) + 1;
+    int64_t workers = p->nanoseconds < THREADED_NANOSECONDS ? 1 : shim_thread_count();
+    workers = workers < tiles ? workers : tiles;
+    lane_run run = {code, accesses,
+                    new_memory((size_t)workers * code->register_count * (size_t)code->blocks *
+                               LANE_BLOCK_BYTES),
+                    tiles, (tiles - 1) / (workers * TURNS_A_THREAD) + 1};
+    if (!run.registers)
+        return OUT_OF_MEMORY;
+    if (workers > 1)
+        shim_parallel(workers, p->kernels->run_lanes[code->is_double], &run);
+    else
+        p->kernels->run_lanes[code->is_double](0, 1, &run);
+    return BL_NONE;
+}
+
+static bl_value run_program(bl_value object, bl_value inputs) {
+    const lane_program *p = lane_program_of(object);
+    bl_value *tensors = scratch(p->tensor_count, sizeof *tensors);
+    found_tensor *found = scratch(p->tensor_count, sizeof *found);
+    lane_access *accesses = scratch(p->port_count, sizeof *accesses);
+    if (!tensors || !found || !accesses)
+        return OUT_OF_MEMORY;
+    for (size_t i = 0; i < p->tensor_count; i++) {
+        TRY(tensors[i] = i < p->input_count ? as_expected(items_of(inputs)[i], &p->tensors[i])
+                                            : new_tensor(&p->tensors[i]));
+        found[i] = (found_tensor){NULL, (int64_t)dtype_size(tensors[i]), element_of(tensors[i])};
+        if (!shim_const_data(tensor_of(tensors[i]), (const void **)&found[i].data))
+            return fail_from_shim();
+    }
+    TRY(find_accesses(p, found, accesses) ? run_tiles(p, accesses) : OUT_OF_MEMORY);
+    return bl_tuple(p->tensor_count - p->input_count, tensors + p->input_count);
+}
+
+bl_value lane_function(bl_value program) {
+    return function_with_state(run_program, program);
+}
