@@ -25,6 +25,7 @@ test_sources = files(
     'runtime/collectives.c',
     'runtime/compile.c',
     'runtime/compile_kernels.c',
+    'runtime/compile_lanes.c',
     'runtime/compile_samples.c',
     'runtime/compose.c',
     'runtime/control.c',

@@ -261,6 +261,16 @@ static bool cholesky(region *r) {
     return lane_write(r, &job.space, result, job.results[0]) && write_numbers(r, &job, 1, 1, 2);
 }
 
+static bool check_errors(region *r) {
+    strided info = lane_argument(r, 0);
+    lane_space space;
+    const scalar *scalars =
+        lane_space_over(r, &space, &info, 0, 1, &info) ? lane_read(r, &space, info) : NULL;
+    for (int64_t i = 0; scalars && i < space.count; i++)
+        draft_check(&r->code, scalars[i]);
+    return scalars;
+}
+
 /* clang-format off */
 static const lane_entry table[] = {
     {"_linalg_solve_ex",        {solve}},
@@ -269,6 +279,7 @@ static const lane_entry table[] = {
     {"_linalg_det",             {determinant}},
     {"_linalg_slogdet",         {determinant, "logarithm"}},
     {"linalg_cholesky_ex",      {cholesky}},
+    {"_linalg_check_errors",    {check_errors, .checks = true}},
 };
 /* clang-format on */
 LANE_RULES(table);

@@ -96,6 +96,12 @@ static bool clamp(region *r) {
                                                        : "min(max(a, b), c)");
 }
 
+/* Of reals or bools alike. */
+static bool selection(region *r) {
+    return is_bool(lane_result_ref(r, 0)) ? apply_formula(r, "where(a, b, c)")
+                                          : real_formula(r, "where(a, b, c)");
+}
+
 static bool squared_error(region *r) {
     return arg_int(r->node, "reduction") == 0 && is_all_real(r) && arithmetic(r);
 }
@@ -146,6 +152,7 @@ static const lane_entry table[] = {
     {"pow.Tensor_Tensor", FROM_LIBRARY("pow(a, b)")},
     {"pow.Scalar",        FROM_LIBRARY("pow(a, b)")},
     {"pow.Tensor_Scalar", {power}},
+    {"where.self",        {selection}},
     {"clamp",             {clamp}},
     {"clamp.Tensor",      {clamp}},
     {"mse_loss",          {squared_error, "(a - b) * (a - b)"}},

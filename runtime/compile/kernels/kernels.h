@@ -111,7 +111,8 @@ typedef struct kernels {
     const char *name;
     int lanes, panel; /* floats in a vector, and the columns that a product does at a time */
     kernel run[STEP_CALL];
-    kernel run_lanes[2]; /* in float32 and float64: the items are the workers of a lane_run */
+    kernel run_lanes[2]; /* in float32 and float64: item -1 is a lane_run's uniform part, and the
+                            others its workers */
 } kernels;
 
 /* The sets that this processor can run, the best first; NULL past the last. */

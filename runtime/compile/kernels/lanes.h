@@ -9,7 +9,7 @@
 enum { LANE_AXES = 3 };
 
 /* A register is a whole number of blocks. */
-enum { LANE_BLOCK_BYTES = 256, MOST_LANE_BLOCKS = 8 };
+enum { LANE_BLOCK_BYTES = 256, MOST_LANE_BLOCKS = 8, UNIFORM_BYTES = 64 };
 
 /* These follow the opcodes of maps. */
 enum {
@@ -19,7 +19,9 @@ enum {
     OP_FLOOR,
     OP_ASIN,
     OP_ACOS,
+    OP_SPLAT, /* of a uniform register */
     OP_STORE,
+    OP_CHECK, /* the run fails unless it is zero */
     OP_ATAN2,
     OP_POW,
     OP_MULTIPLY_ADD,      /* a * b + c */
@@ -49,18 +51,22 @@ typedef struct lane_code {
     bool is_double;
     int64_t axes[LANE_AXES];
     int blocks; /* in a register */
-    /* The first `setup_length` instructions set the constants, once for all tiles. */
+    /* The instructions come in three parts. The first computes what all lanes agree on, once, in
+     * *uniform* registers of one vector. The second runs once for each worker, and the third for
+     * each tile. */
     const lane_instruction *instructions;
-    size_t setup_length, length, register_count;
+    size_t uniform_end, setup_end, length, uniform_count, register_count;
     const double *constants;
 } lane_code;
 
 typedef struct lane_run {
     const lane_code *code;
     const lane_access *accesses;
-    char *registers; /* aligned to 64 bytes: a set for each worker */
+    char *uniforms,
+        *registers; /* aligned to 64 bytes; there is a set of the latter for each worker */
     int64_t tile_count, tiles_at_a_time;
     _Atomic int64_t next_tile;
+    _Atomic bool failed;
 } lane_run;
 
 static inline int64_t lanes_in_tile(const lane_code *code) {

@@ -16,14 +16,12 @@ typedef struct stretch {
 typedef struct tile {
     stretch stretches[(size_t)MOST_LANE_BLOCKS * LANE_BLOCK_BYTES / sizeof(real)];
     int64_t stretch_count, lane_count, vector_count;
-    bool is_first;
 } tile;
 
 static void find_tile(const lane_code *code, int64_t index, tile *t) {
     const int64_t *axes = code->axes, start = index * lanes_in_tile(code);
     t->lane_count = least(lanes_in_tile(code), axes[0] * axes[1] * axes[2] - start);
     t->vector_count = ((t->lane_count - 1) / ((int64_t)WIDTH * BLOCK) + 1) * BLOCK;
-    t->is_first = index == 0;
     t->stretch_count = 0;
     int64_t column = start % axes[2], row = start / axes[2] % axes[1],
             plane = start / axes[2] / axes[1];
@@ -57,14 +55,37 @@ INLINE void copy_reals(real *to, int64_t to_stride, const real *from, int64_t fr
         to[i * to_stride] = from[i * from_stride];
 }
 
+typedef int8_t bools __attribute__((vector_size(LANES), aligned(1), may_alias));
+typedef real many_reals
+    __attribute__((vector_size(LANES * sizeof(real)), aligned(sizeof(real)), may_alias));
+
+INLINE void load_bools(real *to, const char *from, int64_t stride, int64_t count) {
+    int64_t i = 0;
+    for (; stride == 1 && i + LANES <= count; i += LANES)
+        *(many_reals *)(to + i) = __builtin_convertvector(
+            -__builtin_convertvector(*(const bools *)(from + i) != 0, ivec), many_reals);
+    for (; i < count; i++)
+        to[i] = from[i * stride] != 0;
+}
+
+/* A bool's lanes hold 0 or 1. */
+INLINE void store_bools(char *to, int64_t stride, const real *from, int64_t count) {
+    int64_t i = 0;
+    for (; stride == 1 && i + LANES <= count; i += LANES)
+        *(bools *)(to + i) = __builtin_convertvector(
+            __builtin_convertvector(*(const many_reals *)(from + i), ivec), bools);
+    for (; i < count; i++)
+        to[i * stride] = (char)(from[i] != 0);
+}
+
 INLINE void load_lanes(real *to, const lane_access *x, const tile *t) {
     int64_t stride = x->strides[LANE_AXES - 1];
     for (const stretch *s = t->stretches; s < t->stretches + t->stretch_count; s++) {
         int64_t offset = offset_of(x, s);
         if (x->element == LANE_REAL)
             copy_reals(to + s->first, 1, (const real *)x->data + offset, stride, s->count);
-        for (int64_t i = 0; x->element == LANE_BOOL && i < s->count; i++)
-            to[s->first + i] = x->data[offset + i * stride] != 0;
+        else
+            load_bools(to + s->first, x->data + offset, stride, s->count);
     }
     for (int64_t i = t->lane_count; i < t->vector_count * WIDTH; i++)
         to[i] = to[0];
@@ -78,8 +99,7 @@ INLINE void store_stretch(const lane_access *x, const stretch *s, const real *fr
         copy_reals((real *)data + offset, stride, from, 1, count);
         break;
     case LANE_BOOL:
-        for (int64_t i = 0; i < count; i++)
-            data[offset + i * stride] = (char)(from[i] != 0);
+        store_bools(data + offset, stride, from, count);
         break;
     case LANE_INT32:
         for (int64_t i = 0; i < count; i++)
@@ -91,22 +111,24 @@ INLINE void store_stretch(const lane_access *x, const stretch *s, const real *fr
     }
 }
 
-/* What all lanes agree on is stored by the first. */
 INLINE void store_lanes(const lane_access *x, const real *from, const tile *t) {
-    if (x->strides[LANE_AXES - 1] != 0) {
-        for (const stretch *s = t->stretches; s < t->stretches + t->stretch_count; s++)
-            store_stretch(x, s, from + s->first);
-    } else if (t->is_first) {
-        store_stretch(x, &(stretch){.count = 1}, from);
-    }
+    for (const stretch *s = t->stretches; s < t->stretches + t->stretch_count; s++)
+        store_stretch(x, s, from + s->first);
+}
+
+INLINE bool has_nonzero(const real *x, int64_t count) {
+    bool found = false;
+    for (int64_t i = 0; i < count; i++)
+        found |= x[i] != 0;
+    return found;
 }
 
 #define PICK(condition, yes, no) ((rvec)choose((ivec)(condition), (vec)(yes), (vec)(no)))
 #define TRUTH(condition) ((rvec)((ivec)(condition) & (ivec)one))
 
 #define EACH_VECTOR(expression)                                                                    \
-    for (int64_t block = 0; block < count; block += BLOCK) {                                       \
-        UNROLLED for (int i = 0; i < BLOCK; i++) {                                                 \
+    for (int64_t block = 0; block < count; block += unrolled) {                                    \
+        UNROLLED for (int i = 0; i < unrolled; i++) {                                              \
             const int64_t v = block + i;                                                           \
             to[v] = (expression);                                                                  \
         }                                                                                          \
@@ -159,15 +181,19 @@ __attribute__((noinline)) static void run_elementary(int op, rvec *to, const rve
     }
 }
 
-static void run_instructions(const lane_run *run, char *registers, const tile *t, size_t begin,
-                             size_t end) {
+INLINE void run_instructions(lane_run *run, char *registers, const tile *t, size_t begin,
+                             size_t end, bool are_uniform) {
     const lane_code *code = run->code;
-    const int64_t size = (int64_t)code->blocks * LANE_BLOCK_BYTES, count = t->vector_count;
+    const int unrolled = are_uniform ? 1 : BLOCK;
+    const int64_t size = are_uniform ? UNIFORM_BYTES : (int64_t)code->blocks * LANE_BLOCK_BYTES;
+    const int64_t count = are_uniform ? 1 : t->vector_count;
     const rvec zero = {0}, one = zero + 1, sign = -zero;
     for (const lane_instruction *in = code->instructions + begin, *last = code->instructions + end;
          in < last; in++) {
         rvec *to = (rvec *)(registers + (in->op == OP_STORE ? 0 : in->to) * size);
-        const rvec *a = (rvec *)(registers + (in->op <= OP_CONSTANT ? 0 : in->from[0]) * size);
+        const rvec *a =
+            (rvec *)(registers +
+                     (in->op <= OP_CONSTANT || in->op == OP_SPLAT ? 0 : in->from[0]) * size);
         const rvec *b = (rvec *)(registers + in->from[1] * size),
                    *c = (rvec *)(registers + in->from[2] * size);
         switch (in->op) {
@@ -179,6 +205,14 @@ static void run_instructions(const lane_run *run, char *registers, const tile *t
             break;
         case OP_CONSTANT:
             EACH_VECTOR_ROLLED((real)code->constants[in->from[0]] - zero);
+        case OP_SPLAT: {
+            const rvec x = *(const rvec *)(run->uniforms + (size_t)in->from[0] * UNIFORM_BYTES);
+            EACH_VECTOR(x);
+        }
+        case OP_CHECK:
+            if (has_nonzero((const real *)a, t->lane_count))
+                run->failed = true;
+            break;
         case OP_NEGATE:
             EACH_VECTOR(-a[v]);
         case OP_ABS:
@@ -217,22 +251,32 @@ static void run_instructions(const lane_run *run, char *registers, const tile *t
     }
 }
 
+static void run_on_tile(lane_run *run, char *registers, const tile *t, size_t begin, size_t end) {
+    run_instructions(run, registers, t, begin, end, false);
+}
+
 /* A thread that stands for several workers needs the registers of only one. */
 void RUN_LANES(int64_t worker, int64_t end, void *context) {
     (void)end;
     lane_run *run = context;
     const lane_code *code = run->code;
+    tile t;
+    if (worker < 0) {
+        t.stretches[0] = (stretch){.count = 1};
+        t.stretch_count = t.lane_count = t.vector_count = 1;
+        run_instructions(run, run->uniforms, &t, 0, code->uniform_end, true);
+        return;
+    }
     char *registers = run->registers + (size_t)worker * code->register_count *
                                            (size_t)code->blocks * LANE_BLOCK_BYTES;
-    tile t;
     t.vector_count = (int64_t)code->blocks * BLOCK;
-    run_instructions(run, registers, &t, 0, code->setup_length);
+    run_on_tile(run, registers, &t, code->uniform_end, code->setup_end);
     for (int64_t first;
          (first = atomic_fetch_add(&run->next_tile, run->tiles_at_a_time)) < run->tile_count;) {
         for (int64_t index = first; index < least(first + run->tiles_at_a_time, run->tile_count);
              index++) {
             find_tile(code, index, &t);
-            run_instructions(run, registers, &t, code->setup_length, code->length);
+            run_on_tile(run, registers, &t, code->setup_end, code->length);
         }
     }
 }

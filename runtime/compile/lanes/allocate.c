@@ -28,11 +28,18 @@ lane_program *lane_program_of(bl_value object) {
     return object_payload(object, free_program);
 }
 
+/* Up to this many splats keep their registers from tile to tile. */
+enum { MOST_PINNED = 32 };
+
+static bool is_effect(int op) {
+    return op == OP_STORE || op == OP_CHECK;
+}
+
 typedef struct note {
     draft_instruction in;
     int32_t uses, location;
     scalar next_store; /* the stores of a result follow it at once; 0 ends the list */
-    bool is_placed;
+    bool is_placed, is_pinned;
 } note;
 
 typedef struct allocator {
@@ -40,18 +47,20 @@ typedef struct allocator {
     lane_program *program;
     note *notes;
     lane_instruction *instructions;
-    int32_t *free_registers;
-    size_t free_count;
+    int32_t *free_registers; /* of the part at hand */
+    size_t free_count, *register_count;
     size_t *tensor_numbers; /* by a value's id, each plus 1 */
+    double *constants;
+    int32_t constant_count;
 } allocator;
 
 static void count_uses(allocator *self) {
     for (size_t i = self->d->length; i-- > 0;) {
         note *at = &self->notes[i];
         at->in = self->d->instructions[i];
-        for (int k = 0; (at->uses > 0 || at->in.op == OP_STORE) && k < lane_arity(at->in.op); k++)
+        for (int k = 0; (at->uses > 0 || is_effect(at->in.op)) && k < lane_arity(at->in.op); k++)
             self->notes[at->in.from[k]].uses++;
-        if (at->in.op == OP_STORE) {
+        if (is_effect(at->in.op)) {
             at->next_store = self->notes[at->in.from[0]].next_store;
             self->notes[at->in.from[0]].next_store = (scalar)i;
         }
@@ -66,8 +75,8 @@ static void fuse_product(allocator *self, note *sum) {
         int op = sum->in.op == OP_ADD ? OP_MULTIPLY_ADD
                  : k                  ? OP_SUBTRACT_PRODUCT
                                       : OP_MULTIPLY_SUBTRACT;
-        sum->in =
-            (draft_instruction){op, {product->in.from[0], product->in.from[1], sum->in.from[!k]}};
+        sum->in = (draft_instruction){
+            op, {product->in.from[0], product->in.from[1], sum->in.from[!k]}, sum->in.is_uniform};
         product->uses = 0;
     }
 }
@@ -114,53 +123,60 @@ static void place(allocator *self, scalar index) {
     lane_code *code = &self->program->code;
     lane_instruction made = {at->in.op};
     int arity = lane_arity(made.op);
-    for (int k = 0; k < arity; k++) /* a load waits for its first use */
+    for (int k = 0; k < arity; k++) /* a load, a constant or a splat waits for its first use */
         if (!self->notes[at->in.from[k]].is_placed)
             place(self, at->in.from[k]);
     for (int k = 0; k < arity; k++) {
         note *source = &self->notes[at->in.from[k]];
         made.from[k] = source->location;
-        if (--source->uses == 0 && source->in.op != OP_CONSTANT)
+        if (--source->uses == 0 && !source->is_pinned && made.op != OP_SPLAT)
             self->free_registers[self->free_count++] = source->location;
     }
-    if (made.op == OP_STORE)
-        made.to = add_port(self, at->in.place, false);
+    if (is_effect(made.op))
+        made.to = made.op == OP_STORE ? add_port(self, at->in.place, false) : 0;
     else
         made.to = at->location = self->free_count ? self->free_registers[--self->free_count]
-                                                  : (int32_t)code->register_count++;
-    if (made.op <= OP_CONSTANT)
-        made.from[0] =
-            made.op == OP_LOAD ? add_port(self, at->in.place, true) : (int32_t)code->length;
+                                                  : (int32_t)(*self->register_count)++;
+    if (made.op == OP_LOAD)
+        made.from[0] = add_port(self, at->in.place, true);
+    if (made.op == OP_CONSTANT)
+        self->constants[made.from[0] = self->constant_count++] = at->in.constant;
     at->is_placed = true;
-    self->program->nanoseconds += made.op == OP_CONSTANT ? 0 : nanoseconds_of(self, &made);
+    self->program->nanoseconds +=
+        at->in.is_uniform || at->is_pinned ? 0 : nanoseconds_of(self, &made);
     self->instructions[code->length++] = made;
 }
 
-static bool place_all(allocator *self) {
-    lane_code *code = &self->program->code;
-    size_t length = self->d->length, constant_count = 0;
-    for (size_t i = 0; i < length; i++)
-        constant_count += self->notes[i].in.op == OP_CONSTANT;
-    double *constants = memory_new(constant_count + 1, sizeof *constants);
-    code->constants = constants;
-    if (!constants)
-        return false;
-    for (size_t i = 0; i < length; i++) {
-        if (self->notes[i].uses > 0 && self->notes[i].in.op == OP_CONSTANT) {
-            constants[code->length] = self->notes[i].in.constant;
-            place(self, (scalar)i);
-        }
-    }
-    code->setup_length = code->length;
-    for (size_t i = 0; i < length; i++) {
+static void place_part(allocator *self, bool is_uniform) {
+    for (size_t i = 0; i < self->d->length; i++) {
         const note *at = &self->notes[i];
-        if (at->uses > 0 && at->in.op > OP_CONSTANT)
+        if (at->in.is_uniform != is_uniform || is_effect(at->in.op))
+            continue;
+        bool waits = !is_uniform && (at->in.op == OP_LOAD || at->in.op == OP_SPLAT);
+        if (at->uses > 0 && !at->is_placed && !waits)
             place(self, (scalar)i);
-        for (scalar store = at->in.op == OP_STORE ? 0 : at->next_store; store;
-             store = self->notes[store].next_store)
+        for (scalar store = at->next_store; store; store = self->notes[store].next_store)
             place(self, store);
     }
-    return true;
+}
+
+static void place_all(allocator *self) {
+    lane_code *code = &self->program->code;
+    self->register_count = &code->uniform_count;
+    place_part(self, true);
+    code->uniform_end = code->length;
+    self->register_count = &code->register_count;
+    self->free_count = 0;
+    size_t splat_count = 0;
+    for (size_t i = 0; i < self->d->length; i++)
+        splat_count += self->notes[i].uses > 0 && self->notes[i].in.op == OP_SPLAT;
+    for (size_t i = 0; i < self->d->length && splat_count <= MOST_PINNED; i++) {
+        self->notes[i].is_pinned = self->notes[i].uses > 0 && self->notes[i].in.op == OP_SPLAT;
+        if (self->notes[i].is_pinned)
+            place(self, (scalar)i);
+    }
+    code->setup_end = code->length;
+    place_part(self, false);
 }
 
 static void choose_tile(lane_program *p) {
@@ -193,7 +209,9 @@ bl_value lane_program_new(const draft *d, const graph *g, bl_value outputs, cons
         return OUT_OF_MEMORY;
     count_uses(&self);
     bool fits = true;
+    size_t constant_count = 0;
     for (size_t i = 0; i < d->length; i++) {
+        constant_count += d->instructions[i].op == OP_CONSTANT;
         if (self.notes[i].uses > 0)
             fuse_product(&self, &self.notes[i]);
         if (self.notes[i].uses > 0 && self.notes[i].in.op == OP_LOAD)
@@ -202,8 +220,10 @@ bl_value lane_program_new(const draft *d, const graph *g, bl_value outputs, cons
     p->input_count = p->tensor_count;
     for (size_t i = 0; i < item_count(outputs); i++)
         fits = fits && add_tensor(&self, graph_value_of(g, items_of(outputs)[i]), true);
-    if (!fits || !place_all(&self))
+    p->code.constants = self.constants = memory_new(constant_count + 1, sizeof *self.constants);
+    if (!fits || !self.constants)
         return OUT_OF_MEMORY;
+    place_all(&self);
     choose_tile(p);
     return object;
 }

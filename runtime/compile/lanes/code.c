@@ -4,7 +4,8 @@
 
 #include <string.h>
 
-/* A load that is older than this many instructions is made again, to free its register meanwhile.
+/* A load or a splat that is older than this many instructions is made again, to free its register
+ * meanwhile.
  */
 enum { LOAD_LIFETIME = 1024 };
 
@@ -49,7 +50,8 @@ static bool make_room(draft *d) {
 /* There must be room for it. */
 static scalar add(draft *d, draft_instruction in) {
     scalar *entry = entry_for(d, &in);
-    if (*entry && (in.op != OP_LOAD || d->length - (size_t)*entry < LOAD_LIFETIME))
+    bool can_age = !in.is_uniform && (in.op == OP_LOAD || in.op == OP_SPLAT);
+    if (*entry && (!can_age || d->length - (size_t)*entry < LOAD_LIFETIME))
         return *entry - 1;
     d->place_count += in.op == OP_LOAD || in.op == OP_STORE;
     d->instructions[d->length++] = in;
@@ -58,23 +60,42 @@ static scalar add(draft *d, draft_instruction in) {
 
 scalar draft_constant(draft *d, double value) {
     return make_room(d)
-               ? add(d, (draft_instruction){OP_CONSTANT,
+               ? add(d, (draft_instruction){OP_CONSTANT, .is_uniform = true,
                                             .constant = d->is_double ? value : (float)value})
                : 0;
+}
+
+static bool is_one_place(const lane_place *place) {
+    return !place->strides[0] && !place->strides[1] && !place->strides[2];
+}
+
+static bool is_uniform(const draft *d, scalar x) {
+    return d->failed || d->instructions[x].is_uniform;
+}
+
+static scalar in_each_lane(draft *d, scalar x) {
+    return is_uniform(d, x) && make_room(d) ? add(d, (draft_instruction){OP_SPLAT, {x}}) : x;
 }
 
 scalar draft_load(draft *d, const lane_place *place) {
     if (!make_room(d))
         return 0;
     d->places[d->place_count] = *place;
-    return add(d, (draft_instruction){OP_LOAD, .place = d->place_count});
+    return add(d, (draft_instruction){OP_LOAD, .is_uniform = is_one_place(place),
+                                      .place = d->place_count});
 }
 
 void draft_store(draft *d, const lane_place *place, scalar value) {
+    value = is_one_place(place) ? value : in_each_lane(d, value);
     if (!make_room(d))
         return;
     d->places[d->place_count] = *place;
-    add(d, (draft_instruction){OP_STORE, {value}, .place = d->place_count});
+    add(d, (draft_instruction){OP_STORE, {value}, is_uniform(d, value), .place = d->place_count});
+}
+
+void draft_check(draft *d, scalar failure) {
+    if (make_room(d))
+        add(d, (draft_instruction){OP_CHECK, {failure}, is_uniform(d, failure)});
 }
 
 static bool is_constant(const draft *d, scalar x) {
@@ -132,7 +153,12 @@ scalar draft_apply(draft *d, int op, scalar a, scalar b, scalar c) {
     if (shorter >= 0)
         return shorter;
     bool swaps = (op == OP_ADD || op == OP_MULTIPLY) && a > b;
-    return make_room(d) ? add(d, (draft_instruction){op, {swaps ? b : a, swaps ? a : b, c}}) : 0;
+    draft_instruction in = {op, {swaps ? b : a, swaps ? a : b, c}, true};
+    for (int k = 0; k < lane_arity(op); k++)
+        in.is_uniform &= is_uniform(d, in.from[k]);
+    for (int k = 0; !in.is_uniform && k < lane_arity(op); k++)
+        in.from[k] = in_each_lane(d, in.from[k]);
+    return make_room(d) ? add(d, in) : 0;
 }
 
 void draft_free(draft *d) {

@@ -17,6 +17,7 @@ typedef struct lane_place {
 typedef struct draft_instruction {
     int32_t op;
     scalar from[3];
+    bool is_uniform; /* it is the same in all lanes */
     union {
         double constant;
         size_t place; /* of a load or a store, in `places` */
@@ -41,6 +42,7 @@ scalar draft_load(draft *d, const lane_place *place);
 scalar draft_apply(draft *d, int op, scalar a, scalar b, scalar c);
 
 void draft_store(draft *d, const lane_place *place, scalar value);
+void draft_check(draft *d, scalar failure);
 void draft_free(draft *d);
 
 /* A finished program. Its tensors are its inputs, followed by its outputs. */

@@ -40,6 +40,7 @@ typedef struct partition {
     size_t node_count, held_count, inside_count, passed_count;
     standing *standings; /* of each value */
     size_t *inner_uses;  /* of each value, by nodes that vanish into the region */
+    bool has_drawn;
 } partition;
 
 const lane_rule *lane_rule_of(const op_record *op) {
@@ -73,7 +74,7 @@ static double cost_as_steps(const graph_node *node) {
     if (node->is_view || (rule && rule->any_size))
         return 0;
     bool is_called = !rule || !rule->run, is_map = rule && rule->in_lanes;
-    double elements = (double)bl_numel(items_of(node->results)[0]);
+    double elements = item_count(node->results) ? (double)bl_numel(items_of(node->results)[0]) : 0;
     for (tensor_walk walk = walk_tensors(node->op, node->args); next_tensor(&walk);) {
         is_called |= dtype_code(walk.tensor) == dtype_code(BL_FLOAT64) &&
                      !meta_of(walk.tensor).wrapped_number;
@@ -132,15 +133,17 @@ static bl_value add_region(partition *self) {
     bl_value *inputs = scratch(p->input_count, sizeof *inputs);
     for (size_t i = 0; inputs && i < p->input_count; i++)
         inputs[i] = p->tensors[i].ref;
-    bl_value title = format_string(
-        "%zu instructions in %s over %lld lanes", p->code.length - p->code.setup_length,
-        p->code.is_double ? "float64" : "float32",
-        (long long)(p->code.axes[0] * p->code.axes[1] * p->code.axes[2]));
+    bl_value title =
+        format_string("%zu instructions in %s over %lld lanes", p->code.length - p->code.setup_end,
+                      p->code.is_double ? "float64" : "float32",
+                      (long long)(p->code.axes[0] * p->code.axes[1] * p->code.axes[2]));
     graph_node *node = inputs ? graph_function_node(self->g, lane_function(object), title,
                                                     bl_tuple(p->input_count, inputs), outputs)
                               : NULL;
     if (!node)
         return OUT_OF_MEMORY;
+    for (size_t n = 0; n < self->held_count; n++)
+        node->effect |= self->held[n].standing == INSIDE && self->held[n].node->effect;
     self->nodes[self->node_count++] = node;
     return bl_bool(true);
 }
@@ -237,9 +240,14 @@ static void put(partition *self, graph_node *node, standing where) {
 }
 
 static bl_value take_node(partition *self, graph_node *node) {
-    const lane_rule *rule = node->effect || node->written ? NULL : lane_rule_of(node->op);
+    const lane_rule *rule = lane_rule_of(node->op);
+    /* A check that fails in lanes has the function run, for its own error. After a draw, it cannot.
+     */
+    self->has_drawn |= node->draws;
+    if (rule && (node->written || (node->effect && !(rule->checks && !self->has_drawn))))
+        rule = NULL;
     standing latest = latest_argument(self, node);
-    bool computes = rule && !rule->moves;
+    bool computes = rule && !rule->moves && !rule->checks;
     bl_value outcome = BL_NONE;
     /* Guards must stay before draws. */
     if (node->draws || (computes && latest == WAITING) || self->r.code.length > LONGEST_PROGRAM) {

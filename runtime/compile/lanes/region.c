@@ -11,8 +11,9 @@ enum { SHORTEST_AXIS = 16, FEWEST_LANES = 32 };
 /* The most scalars in a space that starts a region or is loaded for each lane, and in any space. */
 enum { SMALL_SPACE = 512, LARGEST_SPACE = 1 << 16, MOST_LOADS = 64 };
 
-/* What all lanes agree on is computed in each tile, which pays up to this many scalars in all. */
-enum { MOST_REPEATED_SCALARS = 2048 };
+/* What all lanes agree on is computed one scalar at a time, so a call is quicker for more than
+ * this. */
+enum { MOST_UNIFORM_SCALARS = 2048 };
 
 static const graph_value *value_of(const region *r, const strided *x) {
     return r->g->values[x->buffer];
@@ -155,10 +156,8 @@ bool lane_space_over(region *r, lane_space *space, const strided *shape, unsigne
         lanes *= space->axes[a].dim >= 0 ? r->code.axes[a] : 1;
     }
     space->count = count_of(shape) / lanes;
-    if (lanes == 1)
-        return r->rule->moves
-                   ? space->count <= LARGEST_SPACE
-                   : space->count * (lane_count(r) / FEWEST_LANES) <= MOST_REPEATED_SCALARS;
+    if (lanes == 1 && !r->rule->moves)
+        return space->count <= MOST_UNIFORM_SCALARS;
     return space->count <= LARGEST_SPACE && (lanes == lane_count(r) || r->rule->moves);
 }
 
@@ -203,6 +202,17 @@ static int64_t scalar_index(const region *r, const lane_value *value, int64_t of
     }
 }
 
+/* Loads go past the views that keep their source's first element, so that equal ones are found. */
+static const graph_value *behind_views(const region *r, const graph_value *value) {
+    while (value->node && value->node->is_view) {
+        const lowering_rule *rule = lowering_rule_of(value->node->op);
+        if (!rule || !rule->any_size || rule->view)
+            break;
+        value = graph_value_of(r->g, value->node->args[0]);
+    }
+    return value;
+}
+
 static lane_place place_of(const region *r, const lane_space *space, const strided *x) {
     lane_place place = {value_of(r, x)};
     for (int a = 0; a < LANE_AXES; a++)
@@ -240,6 +250,7 @@ scalar *lane_read(region *r, const lane_space *space, strided x) {
     if (value->scalars ? memcmp(place.strides, value->strides, sizeof place.strides) != 0
                        : !can_load(r, space, &x, &place))
         return NULL;
+    place.value = behind_views(r, place.value);
     for (int64_t i = 0; i < space->count; i++) {
         place.offset = offset_at(r, space, &x, i);
         int64_t index = value->scalars ? scalar_index(r, value, place.offset) : 0;

@@ -35,6 +35,7 @@ typedef struct lane_rule {
     bool (*run)(region *r);
     const char *text;   /* a kind's setting */
     bool moves;         /* it only rearranges its first argument, which steps do for nothing */
+    bool checks;        /* it has no result, and may fail */
     bool calls_library; /* its function is not vectorised, so it is for few elements only */
 } lane_rule;
 

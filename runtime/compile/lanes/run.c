@@ -84,17 +84,21 @@ static bl_value run_tiles(const lane_program *p, const lane_access *accesses) {
     int64_t tiles = (code->axes[0] * code->axes[1] * code->axes[2] - 1) / lanes_in_tile(code) + 1;
     int64_t workers = p->nanoseconds < THREADED_NANOSECONDS ? 1 : shim_thread_count();
     workers = workers < tiles ? workers : tiles;
-    lane_run run = {code, accesses,
-                    new_memory((size_t)workers * code->register_count * (size_t)code->blocks *
-                               LANE_BLOCK_BYTES),
-                    tiles, (tiles - 1) / (workers * TURNS_A_THREAD) + 1};
-    if (!run.registers)
+    size_t uniform_bytes = code->uniform_count * UNIFORM_BYTES;
+    char *memory = new_memory(uniform_bytes + (size_t)workers * (code->register_count + 1) *
+                                                  (size_t)code->blocks * LANE_BLOCK_BYTES);
+    if (!memory)
         return OUT_OF_MEMORY;
+    lane_run run = {code,   accesses,
+                    memory, memory + uniform_bytes,
+                    tiles,  (tiles - 1) / (workers * TURNS_A_THREAD) + 1};
+    kernel work = p->kernels->run_lanes[code->is_double];
+    work(-1, 0, &run);
     if (workers > 1)
-        shim_parallel(workers, p->kernels->run_lanes[code->is_double], &run);
+        shim_parallel(workers, work, &run);
     else
-        p->kernels->run_lanes[code->is_double](0, 1, &run);
-    return BL_NONE;
+        work(0, 1, &run);
+    return run.failed ? fail("a factorisation has failed") : BL_NONE;
 }
 
 static bl_value run_program(bl_value object, bl_value inputs) {
