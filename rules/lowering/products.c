@@ -18,7 +18,8 @@ static bool suits_kernel(const lowering *l, const strided *a, const strided *b) 
     if (rows == 1 || columns == 1)
         return takes_floats(l) &&
                sums_accurately(l->plan, rows == 1 ? b : a, 1U << (a->rank - (rows == 1 ? 2 : 1)));
-    return takes_floats(l) && (rows < LARGE_SIDE || depth < LARGE_SIDE || columns < LARGE_SIDE);
+    return takes_floats(l) && !(l->plan->uses_blas && depth > 1) &&
+           (rows < LARGE_SIDE || depth < LARGE_SIDE || columns < LARGE_SIDE);
 }
 
 /* The last two tensors are the factors. A third before them is added, unless its factor is 0. */

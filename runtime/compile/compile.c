@@ -24,10 +24,18 @@ typedef struct compiler {
     /* Owns an atomic_uint that counts the calls which kept a tensor. Any plan from before such a
      * call may have captured the tensor that it replaced. */
     bl_value state_changes;
+    bl_value has_spoken; /* owns an atomic_bool: whether it has said that it runs eagerly, or never
+                            will */
 } compiler;
 
 static atomic_uint *state_changes_of(compiler self) {
     return object_payload(self.state_changes, memory_free);
+}
+
+static void say_eager(compiler self, const char *reason) {
+    atomic_bool *has_spoken = object_payload(self.has_spoken, memory_free);
+    if (default_fallback() == BL_FALLBACK_WARN && !atomic_exchange(has_spoken, true))
+        give_warning(bl_as_string(format_string("compile runs the function eagerly: %s", reason)));
 }
 
 /* The cache has a tuple of these for a signature, the last used first. An argument that is a
@@ -183,6 +191,8 @@ static bl_value run_anew(compiler self, const signature *key, bl_value args, bl_
     /* A call that fails says nothing about the next one with other elements. */
     if (!bl_failed(result) && !bl_failed(made))
         store(self, key, made, entries, confirmed);
+    if (!bl_failed(result) && !bl_failed(made) && is_eager(entry_of(made)))
+        say_eager(self, bl_as_string(entry_of(made)->plan));
     return result;
 }
 
@@ -209,6 +219,8 @@ static bl_value run_by_plans(compiler self, const signature *key, bl_value args,
 
 static bl_value run_compiled(bl_value state, bl_value args) {
     compiler self = UNPACK(compiler, state);
+    if (level_current() && !current_recording())
+        say_eager(self, "it is called inside a transform. Put compile outermost");
     if (level_current())
         return bl_apply(self.eager, args);
     uint64_t words[512];
@@ -217,8 +229,10 @@ static bl_value run_compiled(bl_value state, bl_value args) {
                      .leaf_room = COUNT_OF(leaves)};
     TRY(args = admit(args));
     TRY(signature_read(&key, add_call, args));
-    if (key.is_special)
+    if (key.is_special) {
+        say_eager(self, "autocast or a mode is on, or an argument is no ordinary tensor");
         return bl_apply(self.eager, args);
+    }
     bl_value found = cache_find(self.cache, &key);
     TRY(found);
     const entry *known = entry_at(found, 0);
@@ -227,6 +241,21 @@ static bl_value run_compiled(bl_value state, bl_value args) {
         return bl_apply(self.eager, args);
     }
     return run_by_plans(self, &key, args, found);
+}
+
+static bl_value compiled_function(bl_value f, size_t limit, bool is_quiet) {
+    atomic_uint *count = memory_new(1, sizeof *count);
+    bl_value state_changes = count ? object_new(count, memory_free) : OUT_OF_MEMORY;
+    atomic_bool *has_spoken = memory_new(1, sizeof *has_spoken);
+    if (!has_spoken)
+        return OUT_OF_MEMORY;
+    *has_spoken = is_quiet;
+    return function_with_state(run_compiled, PACK(compiler, f, cache_new(limit), state_changes,
+                                                  object_new(has_spoken, memory_free)));
+}
+
+bl_value compile_quietly(bl_value f) {
+    return compiled_function(f, DEFAULT_CACHE_SIZE, true);
 }
 
 bl_value bl_compile_with(bl_value f, const bl_compile_options *given) {
@@ -238,10 +267,8 @@ bl_value bl_compile_with(bl_value f, const bl_compile_options *given) {
     /* Recording a function that has plans of its own would find only its eager way. */
     if (!is_none(function_state(f, run_compiled)))
         return value_hold(f);
-    size_t limit = options.cache_size ? (size_t)options.cache_size : DEFAULT_CACHE_SIZE;
-    atomic_uint *count = memory_new(1, sizeof *count);
-    bl_value state_changes = count ? object_new(count, memory_free) : OUT_OF_MEMORY;
-    return function_with_state(run_compiled, PACK(compiler, f, cache_new(limit), state_changes));
+    return compiled_function(
+        f, options.cache_size ? (size_t)options.cache_size : DEFAULT_CACHE_SIZE, false);
 }
 
 static bl_value describe_plan(bl_value f, bl_value args) {

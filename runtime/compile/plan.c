@@ -6,9 +6,16 @@
 #include "graph/edit.h"
 #include "value/text.h"
 
+#include <batchlift/compile.h>
 #include <inttypes.h>
 
 static _Thread_local const kernels *chosen_kernels;
+
+static atomic_bool uses_blas;
+
+bool bl_set_use_blas(bool use) {
+    return atomic_exchange(&uses_blas, use);
+}
 
 void plan_choose_kernels(const kernels *chosen) {
     chosen_kernels = chosen;
@@ -91,6 +98,7 @@ bl_value plan_new(bl_value recorded) {
     graph *g = graph_of(recorded);
     TRY(graph_simplify(g));
     p->kernels = chosen_kernels ? chosen_kernels : kernels_at(0);
+    p->uses_blas = uses_blas;
     TRY(find_lane_regions(g, p->kernels));
     for (size_t i = 0; i < g->node_count; i++)
         p->draws |= g->nodes[i]->draws;

@@ -15,6 +15,9 @@ bl_value plan_run(bl_value plan, size_t count, const bl_value *leaves, bool *mis
 /* Makes the plans that this thread goes on to make use these kernels; NULL means the best. */
 void plan_choose_kernels(const kernels *chosen);
 
+/* bl_compile for a function of ours, which does not warn when it runs eagerly. */
+bl_value compile_quietly(bl_value f);
+
 /* A listing, as a string. */
 bl_value plan_text(bl_value plan);
 

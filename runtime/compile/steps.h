@@ -66,8 +66,9 @@ typedef struct plan {
     strided *writes;  /* pairs: what to overwrite, and with what */
     size_t write_count;
     bl_value interpreted; /* instead of all that: a graph that steps cannot express */
-    bool draws;           /* a run that fails cannot be taken back */
-    bool failed;          /* memory ran out while it was made */
+    bool uses_blas;
+    bool draws;  /* a run that fails cannot be taken back */
+    bool failed; /* memory ran out while it was made */
 } plan;
 
 /* Building. After a failure these do nothing, and give tensors that are harmless to pass on. */

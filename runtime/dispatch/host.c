@@ -38,6 +38,11 @@ void bl_host_note_unseen_(const char *reason) {
     note_unseen(reason);
 }
 
+void bl_host_warn_(const char *message) {
+    if (default_fallback() == BL_FALLBACK_WARN)
+        give_warning(message);
+}
+
 bool bl_host_varies_(bl_value tensor) {
     return varies_by_example(tensor);
 }

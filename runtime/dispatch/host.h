@@ -54,6 +54,9 @@ BL_API bl_value bl_host_checkpoint_end_(bl_value region);
 
 BL_API bl_value bl_host_checkpoint_unpack_(bl_value packed);
 
+/* Gives a warning, if the process's fallback is to warn. */
+BL_API void bl_host_warn_(const char *message);
+
 BL_API bool bl_host_is_ragged_(bl_value value);
 
 /* Makes messages call a fresh closure an object of that class. The name must last as long. */

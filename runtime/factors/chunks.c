@@ -1,19 +1,20 @@
 /* Takes a batch in chunks, by one way. */
 #include "factors/clip.h"
 
+#include "compile/plan.h"
 #include "dispatch/dispatch.h"
 #include "factors/outliers.h"
 #include "value/tree.h"
 #include "vmap/chunks.h"
 
-#include <batchlift/compile.h>
 #include <batchlift/ops.h>
 #include <batchlift/transforms.h>
 #include <math.h>
 
-/* A chunk's memory. It is more for a large model, since each chunk also passes over all parameters.
- * A GPU needs large chunks to keep it busy, so there one may take more. */
-enum { CPU_CHUNK_BYTES = 32 << 20, GPU_CHUNK_BYTES = 512 << 20, CHUNK_BYTES_PER_PARAM_BYTE = 8 };
+/* A chunk's memory. Each chunk passes over all weights, frozen ones too, and pays for starting each
+ * op, so it is more for a large or a deep model. A GPU needs large chunks to keep it busy. */
+enum { CPU_CHUNK_BYTES = 32 << 20, GPU_CHUNK_BYTES = 512 << 20 };
+enum { CHUNK_BYTES_PER_WEIGHT_BYTE = 8, CHUNK_BYTES_PER_OP = 512 << 10 };
 
 /* The rounding error of a sum grows with the number of terms that are added in turn. So chunks are
  * limited, and the sum of a run of them goes to a total in double precision. */
@@ -127,8 +128,8 @@ bl_value way_with(bl_value settings, bl_value recipe_or_none) {
     /* A plan that serves one call does not repay its making. */
     if (is_none(recipe_or_none) || bl_as_int(UNPACK(clip_settings, settings).record_each_call))
         return PACK(clip_way, recipe_or_none, careful, BL_NONE, BL_NONE);
-    return PACK(clip_way, recipe_or_none, careful, bl_compile(careful),
-                bl_compile(function_with_state(run_quickly, state)));
+    return PACK(clip_way, recipe_or_none, careful, compile_quietly(careful),
+                compile_quietly(function_with_state(run_quickly, state)));
 }
 
 /* The batch ------------------------------------------------------------------------------------ */
@@ -140,7 +141,9 @@ static int64_t chunk_size_for(const batch *b, const recipe *how) {
             (double)bl_numel(items_of(b->params)[i]) * (double)dtype_size(items_of(b->params)[i]);
     bool on_cpu = meta_of(items_of(b->params)[0]).device_type == SHIM_CPU;
     double room =
-        fmax(on_cpu ? CPU_CHUNK_BYTES : GPU_CHUNK_BYTES, CHUNK_BYTES_PER_PARAM_BYTE * param_bytes);
+        fmax(on_cpu ? CPU_CHUNK_BYTES : GPU_CHUNK_BYTES,
+             CHUNK_BYTES_PER_WEIGHT_BYTE * (param_bytes + (how ? how->captured_bytes : 0)));
+    room = fmax(room, how ? (double)how->op_count * CHUNK_BYTES_PER_OP : 0);
     double most = (double)bl_as_int(UNPACK(clip_settings, b->settings).chunk_size);
     if (most == 0)
         most = fmin(fmax(1, floor(room / (how ? how->example_bytes + 1 : param_bytes))),

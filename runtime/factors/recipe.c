@@ -106,14 +106,19 @@ static bl_value count_example_bytes(recipe *self, const graph *g) {
     size_t shared_inputs = self->count;
     if (!mapped)
         return OUT_OF_MEMORY;
-    for (size_t i = 0; i < g->value_count; i++)
-        mapped[i] = g->values[i]->origin == FROM_INPUT && g->values[i]->index >= shared_inputs;
+    for (size_t i = 0; i < g->value_count; i++) {
+        const graph_value *value = g->values[i];
+        mapped[i] = value->origin == FROM_INPUT && value->index >= shared_inputs;
+        if (value->origin == FROM_CAPTURE)
+            self->captured_bytes += (double)bl_numel(value->ref) * (double)dtype_size(value->ref);
+    }
     for (size_t i = 0; i < g->node_count; i++) {
         const graph_node *node = g->nodes[i];
         bool depends = node->draws;
         self->draws |= node->draws;
         for (tensor_walk walk = walk_tensors(node->op, node->args); next_tensor(&walk);)
             depends |= mapped[graph_value_of(g, walk.tensor)->id];
+        self->op_count += depends && !node->is_view;
         for (size_t r = 0; depends && r < item_count(node->results); r++) {
             const graph_value *result = graph_value_of(g, items_of(node->results)[r]);
             if (!result)

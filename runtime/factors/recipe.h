@@ -50,6 +50,8 @@ typedef struct recipe {
     size_t forgotten_ops; /* see forgotten_op_count */
     bool draws;
     double example_bytes; /* roughly the most memory that one example needs at a time */
+    double captured_bytes;
+    size_t op_count; /* of those that depend on the example, views aside */
     size_t count;
     gradient_recipe gradients[];
 } recipe;

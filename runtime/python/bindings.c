@@ -63,6 +63,11 @@ BINDING(is_recording) {
     return bl_bool(bl_host_is_recording_());
 }
 
+BINDING(warn) {
+    bl_host_warn_(TEXT(0));
+    return BL_NONE;
+}
+
 BINDING(varies) {
     return bl_bool(bl_host_varies_(ARG(0)));
 }
@@ -217,6 +222,10 @@ BINDING(set_fallback) {
     return bl_int(bl_set_fallback(INT(0)));
 }
 
+BINDING(set_use_blas) {
+    return bl_bool(bl_set_use_blas(INT(0)));
+}
+
 BINDING(set_pool_limit) {
     return bl_int((int64_t)bl_set_pool_limit((size_t)INT(0)));
 }
@@ -239,6 +248,7 @@ const binding bindings[] = {
     {"compile", compile},
     {"plan_of", plan_of},
     {"is_recording", is_recording},
+    {"warn", warn},
     {"varies", varies},
     {"note_unseen", note_unseen},
     {"stop_gradient", stop_gradient},
@@ -276,6 +286,7 @@ const binding bindings[] = {
     {"checkpoint_unpack", checkpoint_unpack},
     {"repr", repr},
     {"set_fallback", set_fallback},
+    {"set_use_blas", set_use_blas},
     {"set_pool_limit", set_pool_limit},
     {"empty_pool", empty_pool},
     {NULL},

@@ -116,3 +116,29 @@ def test_a_sum_of_negative_zeros_has_the_loops_sign(shape, reduce, dims):
     alone, batched = bl.compile(f), bl.compile(bl.vmap(f))
     for _ in range(2):
         assert_close((alone(xs[0]), batched(xs)), (expected[0], expected))
+
+
+@pytest.mark.parametrize(
+    ("reason", "call"),
+    [
+        ("requires grad", lambda f: f(torch.ones(2, requires_grad=True))),
+        ("inside a transform", lambda f: bl.vmap(f)(torch.ones(2))),
+        ("of the class object", lambda f: f(torch.ones(2), object())),
+    ],
+)
+def test_it_says_once_when_it_runs_eagerly(reason, call):
+    compiled = bl.compile(lambda x, *_: x.sin())
+    with pytest.warns(UserWarning, match=reason) as seen:
+        for _ in range(3):
+            call(compiled)
+    assert [warning.filename for warning in seen] == [__file__]
+
+
+def test_new_plans_can_leave_products_to_the_blas():
+    args = torch.randn(2, 40, 40)
+    assert bl.set_use_blas(True) is False
+    try:
+        assert "call mm" in bl.compile(torch.mm).plan(*args)
+    finally:
+        bl.set_use_blas(False)
+    assert "= product" in bl.compile(torch.mm).plan(*args)

@@ -27,6 +27,11 @@ BL_API bl_value bl_compile_with(bl_value f, const bl_compile_options *options);
  * runs eagerly on them. Calls the function on them if it has not met such arguments yet. */
 BL_API bl_value bl_plan_of(bl_value compiled, bl_value args);
 
+/* Whether the plans that are made from now on, in any thread, leave plain matrix products to
+ * libtorch's BLAS in place of their own kernel. At first they do not. Returns the previous choice.
+ */
+BL_API bool bl_set_use_blas(bool use);
+
 #ifndef __cplusplus
 #define bl_compile(...) BL_WITH_(bl_compile_with, bl_compile_options, __VA_ARGS__, )
 #endif

@@ -27,7 +27,7 @@ from ._extras import check, register_batching_rule, report
 from ._native import Error, Ragged
 from ._native import version as __version__
 from ._ragged import ragged
-from ._settings import empty_pool, set_fallback, set_pool_limit
+from ._settings import empty_pool, set_fallback, set_pool_limit, set_use_blas
 from ._transforms import (
     grad,
     grad_and_value,
@@ -81,6 +81,7 @@ __all__ = [
     "scan",
     "set_fallback",
     "set_pool_limit",
+    "set_use_blas",
     "stack_module_state",
     "stop_gradient",
     "switch",

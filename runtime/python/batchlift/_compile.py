@@ -48,6 +48,7 @@ class Compiled(Generic[P, R]):
     def __init__(self, func: Callable[P, R], cache_size: int) -> None:
         functools.update_wrapper(self, func, updated=())
         self._func, self._watched, self._cache_size = func, Watched(func), cache_size
+        self._has_spoken = False
         self._arguments, self._results = _Arguments(), _Results()
         # The garbage collector cannot see through the library's function, so a strong reference
         # from there would never free a model that holds its own compiled method.
@@ -68,8 +69,11 @@ class Compiled(Generic[P, R]):
             return result
         try:
             lowered = self._lower(args, kwargs)
-        except _CannotReplayError:
+        except _CannotReplayError as reason:
             lowered = None
+            if not self._has_spoken:
+                self._has_spoken = True
+                _native.functions["warn"](f"compile runs the function eagerly: {reason}")
         if lowered is None:
             return self._func(*args, **kwargs)
         result = self._results.lift(self._handle(*lowered))

@@ -47,6 +47,11 @@ def set_fallback(fallback: Fallback) -> Fallback:
     return previous
 
 
+def set_use_blas(use: bool) -> bool:
+    """Sets whether new plans leave matrix products to the BLAS. Returns the previous choice."""
+    return bool(_native.functions["set_use_blas"](bool(use)))
+
+
 def set_pool_limit(limit: int) -> int:
     """Bounds the idle bytes that are kept for reuse. Returns the previous bound."""
     if type(limit) is not int or not 0 <= limit < 2**63:
