@@ -91,6 +91,7 @@ FUNCTIONS = [
     Adjoint.apply,
     lambda w, x: functional.jacobian(lambda x: energy(w, x), x, create_graph=True),
     lambda w, x: functional.hessian(lambda x: energy(w, x), x, create_graph=True),
+    lambda w, x: functional.hessian(lambda x: energy(w, x), x, create_graph=True, vectorize=True),
     lambda w, x: functional.jvp(lambda x: energy(w, x), x, x, create_graph=True)[1],
 ]
 

@@ -7,6 +7,7 @@ import torch
 from torch.utils.hooks import BackwardHook
 
 from . import _native
+from ._transforms import vmap
 
 _check = _native.functions["check_autograd"]
 _own_run_backward = vars(torch.autograd)["_engine_run_backward"]
@@ -39,6 +40,13 @@ def functional_grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any
     if _native.in_transform():
         _check("torch.autograd.functional", _tensors(outputs), _in_graph(_tensors(inputs)))
     return _own_functional_grad(outputs, inputs, *args, **kwargs)
+
+
+def over_cotangents(func: Any, in_dims: Any = 0, out_dims: Any = 0, **options: Any) -> Any:
+    """`is_grads_batched` and `vectorize` use an older vmap of PyTorch's, which cannot run here."""
+    if not _native.in_transform():
+        return _native.replaced("_vmap")(func, in_dims, out_dims, **options)
+    return vmap(func, in_dims, out_dims)
 
 
 class _Node:

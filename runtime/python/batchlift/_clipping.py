@@ -19,7 +19,7 @@ class _ReadingBound(Transformed):
     def _clipping_to(self, bound: float) -> Lasting:
         return Lasting(self._binding, self._func, bound, *self._options[1:])
 
-    def __call__(self, /, *args: Any) -> Any:  # type: ignore[override]
+    def __call__(self, /, *args: Any) -> Any:
         clipping, bound = self._latest, float(self._options[0])
         if clipping._options[0] != bound:
             clipping = self._latest = self._clipping_to(bound)

@@ -26,6 +26,7 @@ def install() -> None:
         ("torch._tensor_str", "_str", _print),
         ("torch.autograd", "_engine_run_backward", _autograd.run_backward),
         ("torch.autograd.functional", "_autograd_grad", _autograd.functional_grad),
+        ("torch._vmap_internals", "_vmap", _autograd.over_cotangents),
         ("torch.nn.modules.module", "BackwardHook", _autograd.ModuleHook),
         ("torch.utils.checkpoint", _checkpoint.GENERATOR, _checkpoint.generator),
         (_dynamo.MODULE, "_is_eager_on_nested_compile", _dynamo.is_eager_on_nested_compile),

@@ -168,7 +168,7 @@ class Lasting(Transformed):
         with _indexing.for_any_example():
             return callback(*Watched.unlabelled(lowered))
 
-    def __call__(self, /, *args: Any) -> Any:  # type: ignore[override]
+    def __call__(self, /, *args: Any) -> Any:
         if is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(*args)
         try:
