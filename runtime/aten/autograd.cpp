@@ -204,6 +204,23 @@ bool shim_stems_from(shim_tensor *tensor, size_t count, shim_tensor *const *sour
     });
 }
 
+bool shim_find_inputs(const shim_tensor *tensor, size_t count, shim_tensor *const *candidates,
+                      bool *is_input, bool *all_found, bool *has_constant) {
+    return guarded([&] {
+        const autograd::edge_list edges = edges_of(count, candidates);
+        std::fill_n(is_input, count, false);
+        *all_found = true;
+        *has_constant = false;
+        for (const autograd::Edge &edge : node_of(tensor)->next_edges()) {
+            const auto found = std::ranges::find(edges, edge);
+            *has_constant |= !edge.is_valid();
+            *all_found &= !edge.is_valid() || found != edges.end();
+            if (edge.is_valid() && found != edges.end())
+                is_input[found - edges.begin()] = true;
+        }
+    });
+}
+
 bool shim_has_saved_tensor_hooks(void) {
     return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
 }

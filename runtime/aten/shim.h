@@ -262,6 +262,11 @@ shim_maker shim_maker_of(const shim_tensor *tensor);
 bool shim_made_on_other_thread(const shim_tensor *tensor);
 bool shim_stems_from(shim_tensor *tensor, size_t count, shim_tensor *const *sources, bool *stems);
 
+/* Which of the `candidates`, of which some may be NULL, the node that made `tensor` took; whether
+ * those are all its inputs that require grad; and whether it has others. */
+bool shim_find_inputs(const shim_tensor *tensor, size_t count, shim_tensor *const *candidates,
+                      bool *is_input, bool *all_found, bool *has_constant);
+
 /* Whether this thread has hooks for the tensors that autograd saves. Pausing them gives whether
  * they were paused before. */
 bool shim_has_saved_tensor_hooks(void);

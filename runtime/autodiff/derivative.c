@@ -9,8 +9,11 @@
 #include <batchlift/ops.h>
 #include <batchlift/transforms.h>
 
-static const level_type reverse_type = {
-    .name = "grad", .run = derivative_run, .own_versions = true, .keeps_graph = true};
+static const level_type reverse_type = {.name = "grad",
+                                        .run = derivative_run,
+                                        .own_versions = true,
+                                        .keeps_graph = true,
+                                        .follow_function = derivative_follow_function};
 static const level_type forward_type = {.name = "jvp", .run = derivative_run, .own_versions = true};
 
 derivative_level *as_derivative(level *any) {
@@ -216,18 +219,21 @@ static bl_value run_composite(descent *job) {
 }
 
 /* A torch::autograd::Function runs under no_grad, and an optimised script on detached tensors. */
-static bool hides_from_autograd(const derivative_level *self, const op_record *op,
-                                const bl_value *args) {
+static bool hides_from_autograd(derivative_level *self, const op_record *op, const bl_value *args) {
     bool detaches = op_is(op, DETACHES);
     if (detaches && self->forward)
         return true;
     if (self->caller_records || !self->base.outer_modes.grad ||
         (!detaches && shim_get_modes().grad))
         return false;
-    for (tensor_walk walk = walk_tensors(op, args); next_tensor(&walk);)
-        if (requires_grad_anywhere(unwrap(&self->base, walk.tensor)))
-            return true;
-    return false;
+    bool hides = false;
+    for (tensor_walk walk = walk_tensors(op, args); next_tensor(&walk);) {
+        if (requires_grad_anywhere(unwrap(&self->base, walk.tensor))) {
+            hides = true;
+            derivative_note_hidden(self, walk.tensor);
+        }
+    }
+    return hides;
 }
 
 static bl_value real_zeros(void *like) {
@@ -307,6 +313,8 @@ bl_value derivative_open(bool forward, derivative_level **opened) {
 
 bl_value derivative_close(derivative_level *self) {
     bool forward = self->forward;
+    for (size_t i = 0; i < MOST_HIDDEN && i < self->hidden_count; i++)
+        value_release(self->hidden[i]);
     level_close(&self->base);
     return !forward || shim_forward_end() ? BL_NONE : fail_from_shim();
 }

@@ -4,11 +4,18 @@
 
 #include "dispatch/dispatch.h"
 
+enum { MOST_HIDDEN = 32 };
+
 typedef struct derivative_level {
     level base;
     bool forward;
     bool caller_records; /* the grad mode in which the op now inside autograd was called */
     bool pauses_hooks;   /* whether that op is saving its tensors without the host's hooks */
+    /* Retained while it is open: the latest tensors that an outer derivative tracks and that ops
+     * took without gradients. A torch::autograd::Function's inputs are among them. */
+    bl_value hidden[MOST_HIDDEN];
+    size_t hidden_count;
+    bool keeps_saved; /* an outer derivative will run part of its graph again */
 } derivative_level;
 
 /* Opens a level, to be closed with derivative_close, which returns none or an error. */
@@ -19,6 +26,10 @@ bl_value derivative_close(derivative_level *self);
 /* The `run` of every such level's type, and its way for an op without a rule of ours. */
 bl_value derivative_run(level *base, const op_record *op, const bl_value *args);
 bl_value derivative_by_libtorch(derivative_level *self, const op_record *op, const bl_value *args);
+
+/* host_function.c. The latter is a reverse level's `follow_function`. */
+void derivative_note_hidden(derivative_level *self, bl_value tensor);
+bl_value derivative_follow_function(level *base, bl_value result, bl_value refusal);
 
 /* `any` as a derivative level, or NULL if it is of another type. */
 derivative_level *as_derivative(level *any);

@@ -6,6 +6,7 @@
  */
 #include "autodiff/arguments.h"
 #include "autodiff/derivative.h"
+#include "autodiff/tape.h"
 #include "dispatch/restart.h"
 #include "value/tensor.h"
 #include "value/tree.h"
@@ -17,46 +18,10 @@ typedef struct forward_pass {
     bl_value inputs, result, aux, tape;
 } forward_pass;
 
-typedef struct tape {
-    shim_graph *graph;
-    level *owner;
-} tape;
-
-static void free_tape(void *context) {
-    tape *self = context;
-    shim_graph_free(self->graph);
-    level_release(self->owner);
-    memory_free(self);
-}
-
 static bl_value track(bl_value leaf, void *owner) {
     bl_value wrapper = wrap(owner, leaf, false);
     TRY(wrapper);
     return shim_set_requires_grad(tensor_of(wrapper)) ? wrapper : fail_from_shim();
-}
-
-/* With `owner`, tensors of other levels are left out. */
-static shim_tensor **tensor_array(bl_value leaves, const level *owner) {
-    shim_tensor **tensors = (shim_tensor **)scratch(item_count(leaves), sizeof *tensors);
-    for (size_t i = 0; tensors && i < item_count(leaves); i++)
-        if (!owner || cell_at(owner, items_of(leaves)[i]))
-            tensors[i] = tensor_of(items_of(leaves)[i]);
-    return tensors;
-}
-
-static bl_value tape_new(level *owner, bl_value inputs, bl_value outputs) {
-    TRY(inputs = bl_tree_leaves(inputs));
-    TRY(outputs = bl_tree_leaves(outputs));
-    shim_tensor **from = tensor_array(inputs, owner), **to = tensor_array(outputs, owner);
-    tape *self = from && to ? memory_new(1, sizeof *self) : NULL;
-    if (!self)
-        return OUT_OF_MEMORY;
-    level_retain(owner);
-    self->owner = owner;
-    bl_value object = object_new(self, free_tape);
-    TRY(object);
-    self->graph = shim_graph_new(item_count(inputs), from, item_count(outputs), to);
-    return self->graph ? object : fail_from_shim();
 }
 
 static bl_value run_forward_at(level *owner, const derivative_spec *spec, bl_value args,
@@ -121,24 +86,16 @@ static bl_value own_gradients(bl_value inputs, bl_value cotangents, bl_value *gr
 /* `cotangents` is a flat tuple. Unless `keep`, the graph frees its tensors as it goes. */
 static bl_value pull_back(bl_value pass, bl_value cotangents, bool keep) {
     TRY(cotangents);
-    const tape *self = object_payload(UNPACK(forward_pass, pass).tape, free_tape);
-    bl_value inputs = bl_tree_leaves(UNPACK(forward_pass, pass).inputs);
+    forward_pass done = UNPACK(forward_pass, pass);
+    bl_value inputs = bl_tree_leaves(done.inputs), found = tape_pull(done.tape, cotangents, keep);
     TRY(inputs);
-    size_t count = item_count(inputs);
-    shim_tensor **seeds = tensor_array(cotangents, NULL);
-    shim_tensor **found = (shim_tensor **)scratch(count, sizeof *found);
-    bl_value *gradients = scratch(count, sizeof *gradients);
-    if (!seeds || !found || !gradients)
+    TRY(found);
+    bl_value *gradients = scratch(item_count(found), sizeof *gradients);
+    if (!gradients)
         return OUT_OF_MEMORY;
-    self->owner->transparent++;
-    bool pulled = shim_graph_pull(self->graph, seeds, keep, found);
-    for (size_t i = 0; pulled && i < count; i++)
-        gradients[i] = found[i] ? admit(tensor_adopt(found[i])) : BL_NONE;
-    self->owner->transparent--;
-    if (!pulled)
-        return fail_from_shim();
-    return tree_unflatten(UNPACK(forward_pass, pass).inputs,
-                          own_gradients(inputs, cotangents, gradients));
+    for (size_t i = 0; i < item_count(found); i++)
+        gradients[i] = items_of(found)[i];
+    return tree_unflatten(done.inputs, own_gradients(inputs, cotangents, gradients));
 }
 
 /* Gives (gradient, value, aux). */

@@ -36,7 +36,8 @@ static bl_value check_maker(bl_value value, const level *current) {
         return fail("TorchScript's graph optimiser took over part of the function, where %s cannot "
                     "follow it. Call the function or the module itself, not its GraphExecutor",
                     wrapped->owner->type->name);
-    if (maker != SHIM_BY_FUNCTION || !wrapped->owner->hid_from_autograd)
+    if (maker != SHIM_BY_FUNCTION || !wrapped->owner->hid_from_autograd || wrapped->is_followed ||
+        !wrapped->owner->open)
         return value;
     level *owner = wrapped->owner;
     bl_value refusal =
@@ -44,9 +45,11 @@ static bl_value check_maker(bl_value value, const level *current) {
              "follow it. Give the function its rules with bl_custom (batchlift::custom), or "
              "detach the tensors that need no outer derivative",
              owner->type->name);
-    TRY(owner->type->take_singly
-            ? owner->type->take_singly(owner, "a torch::autograd::Function", refusal)
-            : refusal);
+    if (owner->type->take_singly)
+        TRY(owner->type->take_singly(owner, "a torch::autograd::Function", refusal));
+    else
+        TRY(owner->type->follow_function ? owner->type->follow_function(owner, value, refusal)
+                                         : refusal);
     return value;
 }
 

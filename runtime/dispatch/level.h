@@ -29,6 +29,9 @@ typedef struct level_type {
     bl_value (*agree)(level *self, bl_value all, const char *read);
     /* For such a level too: lets each example run alone, or else gives `refusal`. */
     bl_value (*take_singly)(level *self, const char *reason, bl_value refusal);
+    /* Optional: shows the derivatives outside that a torch::autograd::Function has given this
+     * wrapper. Gives `refusal` if it cannot. */
+    bl_value (*follow_function)(level *self, bl_value result, bl_value refusal);
     /* For a level with a journal and no wrappers: whether its function made this tensor. */
     bool (*made_here)(const level *self, bl_value tensor);
     /* For a level that serves the host: what stands in its graph for the tensors in a tuple. */
@@ -93,6 +96,7 @@ struct cell {
     bl_value inner;
     bool batched;         /* `inner` has the batch in front, which the wrapper hides */
     bool stands_for_view; /* a copy where the loop has a view, so a write to it would be lost */
+    bool is_followed;     /* see follow_function */
     bool may_leave;       /* outside its transform, the wrapper stands for `inner` */
     /* For a view of a tensor made inside vmap: how to make it again (see batch_shared.c). */
     cell *source, *root;

@@ -246,12 +246,34 @@ struct Cube : torch::autograd::Function<Cube> {
     }
 };
 
+// Its derivative is not that of its forward pass, so that it shows which one is used.
+struct Rounded : torch::autograd::Function<Rounded> {
+    static Tensor forward(torch::autograd::AutogradContext *, const Tensor &x, const Tensor &y) {
+        return (x + y).round();
+    }
+    static std::vector<Tensor> backward(torch::autograd::AutogradContext *,
+                                        std::vector<Tensor> cotangents) {
+        return {2 * cotangents[0], cotangents[0]};
+    }
+};
+
 START_TEST(an_autograd_function_is_right_or_refused) {
     const auto f = [](const Tensor &x) { return Cube::apply(x).square(); };
     const Tensor xs = at::randn({3});
     assert_close(bl::vmap(bl::grad(f))(xs), 6 * xs.pow(5));
     assert_close(bl::jacrev(bl::vmap(f))(xs), (6 * xs.pow(5)).diag());
-    assert_throws(std::exception, bl::grad(bl::grad(f))(xs[0]), "batchlift::custom");
+    assert_close(bl::grad(bl::grad(f))(xs[0]), 30 * xs[0].pow(4));
+    assert_close(bl::vmap(bl::grad(bl::grad(bl::grad(f))))(xs), 120 * xs.pow(3));
+    assert_close(bl::jacrev(bl::vmap(bl::grad(f)))(xs), (30 * xs.pow(4)).diag());
+    const Tensor w = at::full({}, 2.0).requires_grad_();
+    const auto weighted = [&](const Tensor &x) { return f(w * x); };
+    assert_close(torch::autograd::grad({bl::vmap(bl::grad(weighted))(xs).sum()}, {w})[0],
+                 36 * 32 * xs.pow(5).sum());
+
+    const auto rounding = [](const Tensor &x) { return Rounded::apply(x, x.detach()).square(); };
+    assert_close(bl::vmap(bl::grad(bl::grad(rounding)))(xs), at::full({3}, 8.0));
+    const auto entangled = [](const Tensor &x) { return Rounded::apply(x, 2 * x).square(); };
+    assert_throws(std::exception, bl::grad(bl::grad(entangled))(xs[0]), "batchlift::custom");
 
     const auto cube = bl::custom(
         [](const Tensor &x) { return x.pow(3); },
