@@ -46,21 +46,20 @@ typedef struct norm_results {
     bl_value result, mean, rstd;
 } norm_results;
 
+static bl_value scale_and_shift(const op_call *c, bl_value x, norm_view view) {
+    bl_value y = weighted(c, x, view);
+    return has_arg(c, "bias") ? bl_add(y, shaped(c, "bias", view.parameter_shape)) : y;
+}
+
 static norm_results normalize(const op_call *c, norm_view view) {
     bl_value x = shaped(c, "input", view.shape), mean = average(x, view);
     bl_value centred = bl_sub(x, mean);
     bl_value rstd = bl_rsqrt(bl_add(average(bl_mul(centred, centred), view), arg(c, "eps")));
-    bl_value y = weighted(c, bl_mul(centred, rstd), view);
-    y = has_arg(c, "bias") ? bl_add(y, shaped(c, "bias", view.parameter_shape)) : y;
-    return (norm_results){y, mean, rstd};
+    return (norm_results){scale_and_shift(c, bl_mul(centred, rstd), view), mean, rstd};
 }
 
 static bl_value layer_norm(op_call *c) {
     return normalize(c, layer_view(c)).result;
-}
-
-static bl_value batch_norm(op_call *c) {
-    return normalize(c, channel_view(c)).result;
 }
 
 /* libtorch's formulas expand the square of x - mean, which cancels where the mean is large. */
@@ -75,9 +74,30 @@ static bool in_training(const op_call *c) {
                                 : !takes(c, "update") || arg_int(c, "update");
 }
 
+static bl_value batch_norm(op_call *c) {
+    norm_view view = channel_view(c);
+    if (in_training(c)) {
+        return normalize(c, view).result;
+    }
+    bl_value centred =
+        bl_sub(shaped(c, "input", view.shape), shaped(c, "running_mean", view.statistics_shape));
+    bl_value variance = shaped(c, "running_var", view.statistics_shape);
+    return scale_and_shift(c, bl_mul(centred, bl_rsqrt(bl_add(variance, arg(c, "eps")))), view);
+}
+
+/* libtorch's backward kernel goes by the stride of a dim of size 1, and may take channels that lie
+ * last for first. Under vmap it gets another tensor. */
+static bool has_ambiguous_layout(bl_value input) {
+    shim_meta meta = meta_of(input);
+    bool has_single = false;
+    for (int d = 0; d < meta.rank; d++)
+        has_single |= meta.sizes[d] == 1;
+    return has_single && meta.rank >= 4 && !meta.contiguous && !varies_by_example(input);
+}
+
 /* Outside training the statistics are constants indeed. */
-static bool beyond_reverse_in_training(const op_call *c) {
-    return beyond_plain_reverse(c) && in_training(c);
+static bool beyond_batch_norms_formula(const op_call *c) {
+    return (beyond_plain_reverse(c) && in_training(c)) || has_ambiguous_layout(c->args[0]);
 }
 
 /* The gradients of (input, weight, bias), from the statistics that were saved as `mean_name` and
@@ -148,9 +168,9 @@ static bl_value weight_norm_backward(op_call *c) {
 static const derivative_entry table[] = {
     {"native_layer_norm", DEFINED(beyond_plain_reverse, layer_norm)},
     {"native_group_norm", DEFINED(beyond_plain_reverse, group_norm)},
-    {"native_batch_norm", DEFINED(beyond_reverse_in_training, batch_norm)},
-    {"_native_batch_norm_legit", DEFINED(beyond_reverse_in_training, batch_norm)},
-    {"_native_batch_norm_legit.no_stats", DEFINED(beyond_reverse_in_training, batch_norm)},
+    {"native_batch_norm", DEFINED(beyond_batch_norms_formula, batch_norm)},
+    {"_native_batch_norm_legit", DEFINED(beyond_batch_norms_formula, batch_norm)},
+    {"_native_batch_norm_legit.no_stats", DEFINED(beyond_batch_norms_formula, batch_norm)},
     {"_batch_norm_with_update", DEFINED(beyond_plain_reverse, batch_norm)},
     {"_weight_norm_interface", DEFINED(beyond_plain_reverse, weight_norm)},
     {"native_layer_norm_backward", DEFINED(always, layer_norm_backward)},

@@ -3,6 +3,8 @@
 import argparse
 import collections
 import concurrent.futures
+import contextlib
+import copy
 import multiprocessing
 import os
 import pathlib
@@ -18,6 +20,7 @@ SLICE = (
 MODES = ("eager", "compiled", "clipped", "torch.func")
 SECONDS_A_MODEL = 600
 LEAST_SHARE_RIGHT = 0.95
+TRIES_FOR_A_KINK = 16
 
 parser = argparse.ArgumentParser("scripts/check-models", description=__doc__)
 add = parser.add_argument
@@ -64,27 +67,48 @@ class Trial:
 
         self.case = case
         self.model = case.model.to(OPTIONS.device, dtype).eval()
-        tracked = {name: x for name, x in self.model.named_parameters() if x.requires_grad}
-        self.parameters = {name: tensor.detach() for name, tensor in tracked.items()}
+        self.tracked = {name: x for name, x in self.model.named_parameters() if x.requires_grad}
+        self.parameters = {name: tensor.detach() for name, tensor in self.tracked.items()}
         batches = [{name: convert(x) for name, x in case.batch().items()} for _ in range(2)]
-        before = self._loop(tracked, batches[0])
-        if not all(x.isfinite().all() for each in before for x in each.values()):
+        self.rounds = [(batch, self._loop(batch)) for batch in batches]
+        if not all(x.isfinite().all() for each in self.rounds[0][1] for x in each.values()):
             raise ValueError("its gradients are not finite")
-        for tensor in self.parameters.values():
-            tensor.mul_(1 + torch.finfo(dtype).eps * torch.randn_like(tensor))
-        self.rounds = [(batch, self._loop(tracked, batch)) for batch in batches]
-        # The loop is no reference where it draws, or where rounding its weights changes it.
-        for first, again in zip(before, self.rounds[0][1], strict=True):
-            assert_close(again, first)
+        self.check_loop(self.rounds[:1])
         self.rounds *= 2  # the first two calls may both record
 
-    def _loop(self, tracked, batch):
+    def check_loop(self, rounds):
+        """The loop is no reference where it draws, or where rounding its weights changes it."""
+        weights = {name: tensor.clone() for name, tensor in self.parameters.items()}
+        try:
+            for tensor in self.parameters.values():
+                tensor.mul_(1 + torch.finfo(tensor.dtype).eps * torch.randn_like(tensor))
+            for batch, expected in rounds:
+                for first, again in zip(expected, self._loop(batch), strict=True):
+                    assert_close(again, first)
+        finally:
+            for name, tensor in self.parameters.items():
+                tensor.copy_(weights[name])
+
+    def is_at_a_kink(self):
+        try:
+            for _ in range(TRIES_FOR_A_KINK):
+                self.check_loop(self.rounds[:2])
+        except WrongError:
+            return True
+        return False
+
+    def _loop(self, batch):
         def gradients(i):
             loss = self.case.loss(self.model, {name: x[i] for name, x in batch.items()})
-            found = torch.autograd.grad(loss, list(tracked.values()), materialize_grads=True)
-            return dict(zip(tracked, found, strict=True))
+            found = torch.autograd.grad(loss, list(self.tracked.values()), materialize_grads=True)
+            return dict(zip(self.tracked, found, strict=True))
 
-        return [gradients(i) for i in range(architectures.BATCH)]
+        # libtorch's gradient of batch norm is wrong on a batch of one in some layouts.
+        with contextlib.ExitStack() as hooks:
+            for module in self.model.modules():
+                if isinstance(module, torch.nn.BatchNorm2d):
+                    hooks.push(module.register_forward_pre_hook(lambda _, x: x[0].contiguous()))
+            return [gradients(i) for i in range(architectures.BATCH)]
 
     def loss(self, parameters, example):
         def run(*args, **kwargs):
@@ -141,6 +165,15 @@ def trial_of(case):
         return Trial(case, torch.float64)
 
 
+def takes_fast_way(trial, mode):
+    try:
+        return trial.run(mode)
+    except WrongError:
+        if not trial.is_at_a_kink():
+            raise
+    return Trial(copy.deepcopy(trial.case), torch.float64).run(mode)
+
+
 def brief(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
@@ -159,7 +192,7 @@ def check(name, pipe):
     pipe.send(("loop", "runs", "") if trial else ("loop", "fails", reasons[0]))
     for mode in MODES if trial else ():
         try:
-            pipe.send((mode, "fast" if trial.run(mode) else "slow", ""))
+            pipe.send((mode, "fast" if takes_fast_way(trial, mode) else "slow", ""))
         except Exception as error:
             pipe.send((mode, "wrong" if type(error) is WrongError else "error", brief(error)))
 

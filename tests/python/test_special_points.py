@@ -233,3 +233,17 @@ def test_no_grad_stops_reverse_mode_only():
     square = torch.no_grad()(torch.square)
     x = torch.tensor(3.0)
     assert [mode(lambda x: square(x) + x)(x).item() for mode in MODES] == [7, 1]
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("grid", [(2, 3), (2, 3, 2)])
+def test_batch_norm_of_one_image_that_was_cut_from_tokens(training, grid):
+    def f(tokens):
+        image = tokens[:, 1:].mT.unflatten(2, grid)
+        mean, variance = torch.zeros(5).double(), torch.ones(5).double()
+        normal = F.batch_norm(image, mean, variance, training=training)
+        return (normal.flatten(2).mT @ torch.arange(5).double()).sin().sum()
+
+    tokens, direction = torch.randn(2, 1, 1 + math.prod(grid), 5, dtype=torch.float64)
+    difference = (f(tokens + 1e-6 * direction) - f(tokens - 1e-6 * direction)) / 2e-6
+    torch.testing.assert_close((bl.grad(f)(tokens) * direction).sum(), difference)
