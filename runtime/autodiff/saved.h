@@ -8,4 +8,7 @@
  * tensors is an error if it has been written to since now. One that `f` does not use may change. */
 bl_value guard_saved(bl_value f, bl_value saved);
 
+/* The same, but any such write is an error, for a function whose ops no level sees. */
+bl_value guard_all_saved(bl_value f, bl_value saved);
+
 #endif

@@ -21,6 +21,10 @@ void plan_choose_kernels(const kernels *chosen) {
     chosen_kernels = chosen;
 }
 
+const kernels *plan_kernels(void) {
+    return chosen_kernels ? chosen_kernels : kernels_at(0);
+}
+
 static void free_plan(void *payload) {
     plan *p = payload;
     for (size_t i = 0; i < p->step_count; i++)
@@ -30,6 +34,7 @@ static void free_plan(void *payload) {
     value_release(p->result_like);
     value_release(p->result_leaves);
     value_release(p->interpreted);
+    value_release(p->why_unrolled);
     memory_free((void *)p->steps);
     memory_free(p->buffers);
     memory_free(p->outputs);
@@ -97,8 +102,9 @@ bl_value plan_new(bl_value recorded) {
     TRY(object);
     graph *g = graph_of(recorded);
     TRY(graph_simplify(g));
-    p->kernels = chosen_kernels ? chosen_kernels : kernels_at(0);
+    p->kernels = plan_kernels();
     p->uses_blas = uses_blas;
+    p->why_unrolled = value_retain(g->why_unrolled);
     TRY(find_lane_regions(g, p->kernels));
     for (size_t i = 0; i < g->node_count; i++)
         p->draws |= g->nodes[i]->draws;
@@ -140,7 +146,7 @@ static void put_step(text *out, const plan *p, const step *s) {
                              : kinds[s->kind]);
     put_buffers(out, p, s, false);
     text_add(out, ")");
-    if (s->call && s->call->node->op == &graph_function_op)
+    if (s->call && calls_function(s->call->node))
         text_add(out, ": %s", bl_as_string(s->call->node->args[2]));
     for (int d = 0; d < s->rank; d++)
         text_add(out, "%s%" PRId64, d ? " x " : " over ", s->sizes[d]);
@@ -170,5 +176,7 @@ bl_value plan_text(bl_value object) {
     }
     if (p->write_count)
         text_add(&out, "\nthen overwrites %zu of its tensors", p->write_count);
+    if (!is_none(p->why_unrolled))
+        text_add(&out, "\ncontrol flow is unrolled: %s", bl_as_string(p->why_unrolled));
     return text_finish(&out);
 }

@@ -14,6 +14,7 @@ bl_value plan_run(bl_value plan, size_t count, const bl_value *leaves, bool *mis
 
 /* Makes the plans that this thread goes on to make use these kernels; NULL means the best. */
 void plan_choose_kernels(const kernels *chosen);
+const kernels *plan_kernels(void);
 
 /* bl_compile for a function of ours, which does not warn when it runs eagerly. */
 bl_value compile_quietly(bl_value f);

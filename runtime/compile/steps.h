@@ -65,7 +65,8 @@ typedef struct plan {
     strided *outputs; /* one for each of those leaves */
     strided *writes;  /* pairs: what to overwrite, and with what */
     size_t write_count;
-    bl_value interpreted; /* instead of all that: a graph that steps cannot express */
+    bl_value interpreted;  /* instead of all that: a graph that steps cannot express */
+    bl_value why_unrolled; /* as in its graph */
     bool uses_blas;
     bool draws;  /* a run that fails cannot be taken back */
     bool failed; /* memory ran out while it was made */

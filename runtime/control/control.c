@@ -1,6 +1,7 @@
 /* cond, switch, while_loop and scan: each branch or iteration runs for the examples that take it,
  * and `where` merges the results. */
 #include "control/branch.h"
+#include "control/staging.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/host.h"
 #include "dispatch/options.h"
@@ -38,7 +39,8 @@ static bl_value as_position(bl_value given, int64_t most, const char *name) {
     } else if (is_tensor(given) && bl_numel(given) == 1 && !is_floating(given) &&
                !is_complex(given)) {
         given = bl_sum(cast(given, BL_INT64));
-        TRY(takers_of(bl_logical_or(bl_lt(given, 0), bl_gt(given, most)), &outside));
+        bl_value is_outside = bl_logical_or(bl_lt(given, 0), bl_gt(given, most));
+        TRY(keeps_loops() ? stage_check(is_outside, name) : takers_of(is_outside, &outside));
     } else {
         return fail("%s must be an integer, or an integer tensor of one element, not %s", name,
                     describe(given));
@@ -85,11 +87,37 @@ static bl_value zero_leaf(bl_value leaf, void *unused) {
 
 /* cond and switch ------------------------------------------------------------------------------ */
 
+typedef struct staged_branch {
+    bl_value f, operands, like; /* the last is the earlier result, in a tuple, or none */
+    const char *name;
+} staged_branch;
+
+static bl_value run_staged_branch(bl_value unused, void *context) {
+    (void)unused;
+    const staged_branch *branch = context;
+    bl_value result = bl_apply(branch->f, branch->operands);
+    return conforming(result, is_none(branch->like) ? result : bl_at(branch->like, 0),
+                      branch->name);
+}
+
+static bl_value stage_switch(bl_value index, bl_value branches, staged_branch branch) {
+    for (size_t i = 0; i < item_count(branches); i++) {
+        branch.f = items_of(branches)[i];
+        bl_value mask = dtype_code(index) != dtype_code(BL_BOOL) ? bl_eq(index, i)
+                        : i                                      ? index
+                                                                 : bl_logical_not(index);
+        TRY(branch.like = stage_branch(mask, bl_fn(run_staged_branch, &branch), branch.like));
+    }
+    return bl_at(branch.like, 0);
+}
+
 static bl_value run_switch(bl_value index, bl_value branches, bl_value operands, const char *name) {
     TRY(index);
     TRY(branches);
     if (!is_tuple(operands))
         return fail_kind(operands, "the operands of a branch", "a tuple");
+    if (is_tensor(index) && keeps_loops())
+        return stage_switch(index, branches, (staged_branch){.operands = operands, .name = name});
     bl_value merged = BL_NONE;
     takers who = {0};
     for (size_t i = 0, taken = 0; i < item_count(branches) && !who.all; i++) {
@@ -176,7 +204,11 @@ static bl_value run_while(while_loop *loop, bl_value init) {
     TRY(checked_function(loop->condition, "while_loop: the condition"));
     TRY(checked_function(loop->body, "while_loop: the body"));
     bl_value carry = first_carry(init, "while_loop: the carry");
-    return iterate(while_step, loop, &loop->done, PACK(while_state, carry, goes_on(loop, carry)));
+    bl_value mask = goes_on(loop, carry);
+    if (!is_tensor(mask) || loop->iterations_left == 0 || !keeps_loops())
+        return iterate(while_step, loop, &loop->done, PACK(while_state, carry, mask));
+    loop->in_branch = true;
+    return stage_while(bl_fn(run_iteration, loop), carry, mask, loop->iterations_left);
 }
 
 bl_value bl_while_loop(bl_value condition, bl_value body, bl_value init) {
@@ -204,7 +236,7 @@ typedef struct scan_loop {
     bl_value y_like; /* the latest of them */
 } scan_loop;
 
-static bl_value slice_up(bl_value leaf, void *context) {
+static bl_value check_length(bl_value leaf, void *context) {
     scan_loop *loop = context;
     if (is_none(leaf))
         return leaf;
@@ -213,7 +245,12 @@ static bl_value slice_up(bl_value leaf, void *context) {
     if (loop->length >= 0 && bl_size(leaf, 0) != loop->length)
         return fail("scan: the length is %" PRId64 ", but xs has %s", loop->length, describe(leaf));
     loop->length = bl_size(leaf, 0);
-    return loop->length > BL_MAX_SCAN_LENGTH ? leaf : bl_unbind(leaf);
+    return leaf;
+}
+
+static bl_value slice_up(bl_value leaf, void *unused) {
+    (void)unused;
+    return is_none(leaf) ? leaf : bl_unbind(leaf);
 }
 
 static bl_value slice_at(const scan_loop *loop, int64_t position) {
@@ -319,7 +356,7 @@ static bl_value run_scan(bl_value body, bl_value init, bl_value xs, const bl_sca
             return fail_kind(options.length, "scan: the length", "an integer of 0 or more");
         loop.length = bl_as_int(options.length);
     }
-    TRY(loop.slices = tree_map(bl_tree_leaves(xs), slice_up, &loop));
+    TRY(tree_map(xs, check_length, &loop));
     if (loop.length < 0)
         return fail("scan: xs holds no tensor, so give a length");
     if (loop.length > BL_MAX_SCAN_LENGTH)
@@ -328,6 +365,11 @@ static bl_value run_scan(bl_value body, bl_value init, bl_value xs, const bl_sca
     TRY(loop.steps = is_none(options.steps)
                          ? bl_int(loop.length)
                          : as_position(options.steps, loop.length, "scan: the number of steps"));
+    loop.in_branch = keeps_scan(loop.length, loop.steps);
+    if (loop.in_branch)
+        return stage_scan(bl_fn(run_scan_body, &loop), first_carry(init, "scan: the carry"),
+                          &(scan_extent){xs, loop.steps, loop.length, loop.reverse});
+    TRY(loop.slices = tree_map(bl_tree_leaves(xs), slice_up, NULL));
     loop.ys = scratch((size_t)loop.length, sizeof *loop.ys);
     if (!loop.ys)
         return OUT_OF_MEMORY;

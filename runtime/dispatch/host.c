@@ -29,6 +29,10 @@ bool bl_host_is_recording_(void) {
     return current_recording() != NULL;
 }
 
+bool bl_host_is_tracing_(void) {
+    return current_recording() && current_recording()->is_tracing;
+}
+
 bool host_has_exceptions(void) {
     const host_hooks *hooks = host;
     return hooks && hooks->is_in_callback();

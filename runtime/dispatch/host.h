@@ -29,6 +29,9 @@ BL_API bl_value bl_host_check_autograd_(const char *what, bl_value outputs, bl_v
 BL_API bool bl_host_is_transforming_(void);
 BL_API bool bl_host_is_recording_(void);
 
+/* Whether that recording's tensors stand in for those of any example or step. */
+BL_API bool bl_host_is_tracing_(void);
+
 /* Tells this thread's recording, if any, that the function depends on more than it can see. */
 BL_API void bl_host_note_unseen_(const char *reason);
 

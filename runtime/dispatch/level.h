@@ -75,6 +75,15 @@ struct level {
 
 enum { MOST_BATCH_SIZES = 6 };
 
+/* Whether control flow becomes nodes of a recording (control/loop.h), and how that has gone. */
+typedef struct kept_loops {
+    bool are_kept, unrolls_short;
+    bool is_differentiated; /* what is recorded may be run under a derivative */
+    int64_t saved_steps;    /* of a while_loop, for reverse mode; 0 to go by its bound */
+    bool were_met;
+    bl_value failure; /* none, or the first error of one, retained */
+} kept_loops;
+
 /* What a level that records must be told, because no op of it shows that. */
 typedef struct recording_level {
     level base;
@@ -87,6 +96,8 @@ typedef struct recording_level {
     bool has_host_data; /* a tensor was filled by the host, maybe otherwise next time */
     bool replays_draws; /* a replay that fails from here on cannot be taken back */
     bl_value unseen;    /* none, or a retained string: what else the function depends on */
+    bool is_tracing;    /* its tensors only stand in for others: see graph/trace.h */
+    kept_loops loops;
 } recording_level;
 
 struct cell {

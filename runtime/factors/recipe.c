@@ -76,7 +76,7 @@ static bl_value record_example(bl_value loss, bl_value args) {
     trial run = {loss, outer, value_retain(BL_EMPTY)};
     bl_scope scope = bl_enter();
     bl_value recorded =
-        bl_leave(scope, graph_record(FOR_REPLAY, bl_fn(run_trial, &run), args, NULL));
+        bl_leave(scope, graph_record(FOR_UNROLLED_REPLAY, bl_fn(run_trial, &run), args, NULL));
     random_rewind_all(run.marks);
     value_release(run.marks);
     shim_set_modes(&saved);

@@ -98,9 +98,10 @@ static bl_value track_strided(recorder *self, track *source, bl_value result, tr
     return follow(self, source, graph_add_call(self->g, "as_strided", args, result), made);
 }
 
-static bl_value canonical_view(graph *g, const view_call *view) {
+static bl_value canonical_view(recorder *self, const view_call *view) {
+    graph *g = self->g;
     const op_record *op = view->op;
-    if (op_is(op, SAME_VIEW))
+    if (op_is(op, SAME_VIEW) && !(self->purpose == FOR_TRACE && op_is(op, DETACHES)))
         return view->source;
     if (op->facts.canonical_view) {
         named_call same = op->facts.canonical_view(view);
@@ -117,7 +118,7 @@ bl_value track_view(recorder *self, const op_record *op, const bl_value *args, t
     TRY(from);
     if (op_is(op, COUNTS_IN_MEMORY))
         return track_strided(self, source, result, made);
-    bl_value ref = canonical_view(self->g, &(view_call){op, args, from, result, index});
+    bl_value ref = canonical_view(self, &(view_call){op, args, from, result, index});
     if (!is_none(ref))
         return follow(self, source, ref, made);
     graph_obstruct(self->g, format_string("%s gives an alias of an unknown kind", op->name));

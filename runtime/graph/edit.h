@@ -25,6 +25,9 @@ graph_node *graph_function_node(graph *g, bl_value function, bl_value title, bl_
                                 bl_value outputs);
 extern const op_record graph_function_op;
 
+/* Whether a node is such a one, or a loop's. */
+bool calls_function(const graph_node *node);
+
 /* Frees a node that has left the list. */
 void graph_drop_node(graph *g, graph_node *node);
 

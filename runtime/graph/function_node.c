@@ -1,14 +1,26 @@
 /* Nodes that call a function of ours in place of an op. */
 #include "graph/edit.h"
 
-static op_param params[] = {{"tensors", SHIM_TENSOR, .list = true}, {"function"}, {"title"}};
+static op_param params[] = {
+    {"tensors", SHIM_TENSOR, .list = true}, {"function"}, {"title"}, {"fingerprint"}};
 
 const op_record graph_function_op = {.name = "lanes",
                                      .stem = "lanes",
                                      .builtin = true,
-                                     .param_count = COUNT_OF(params),
+                                     .param_count = COUNT_OF(params) - 1,
                                      .params = params,
                                      .tensor_params = 1};
+
+const op_record graph_loop_op = {.name = "loop",
+                                 .stem = "loop",
+                                 .builtin = true,
+                                 .param_count = COUNT_OF(params),
+                                 .params = params,
+                                 .tensor_params = 1};
+
+bool calls_function(const graph_node *node) {
+    return node->op->params == params;
+}
 
 graph_node *graph_function_node(graph *g, bl_value function, bl_value title, bl_value inputs,
                                 bl_value outputs) {

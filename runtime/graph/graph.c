@@ -50,6 +50,8 @@ static void free_graph(void *payload) {
     value_release(g->outputs);
     value_release(g->obstacle);
     value_release(g->doubts.unseen);
+    value_release(g->why_unrolled);
+    value_release(g->generators);
     value_release(g->tables->zeros);
     memory_free(g->tables->entries);
     memory_free(g->nodes);

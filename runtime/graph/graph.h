@@ -111,17 +111,39 @@ typedef struct graph {
     /* None, or a string: why the graph is incomplete, such as a raw read of a tensor's memory. */
     bl_value obstacle;
     graph_doubts doubts;
+    bl_value why_unrolled; /* none, or a string: why its control flow did not stay nodes */
+    bl_value generators;   /* none, or a mark (dispatch/random.h) of each that it draws from */
+    uint64_t fingerprint;  /* of a trace: equal for those that do the same */
     struct graph_tables *tables;
 } graph;
 
 /* A graph is replayed in this process, or else exported, with its captures as they are now. */
-typedef enum graph_purpose { FOR_REPLAY, FOR_EXPORT } graph_purpose;
+typedef enum graph_purpose {
+    FOR_REPLAY,
+    FOR_UNROLLED_REPLAY, /* it has no nodes for control flow */
+    FOR_EXPORT,
+    FOR_TRACE /* see trace.h */
+} graph_purpose;
 
 /* Runs `f` on the tuple `args`, outside any transform, and records it. Gives an object that owns
  * the pruned graph, or an error, as when the host's autograd tracks one of the tensors. Check its
  * `obstacle` and `doubts`. `*result` gets what `f` gave. If `result` is NULL, or on failure, writes
  * to arguments and captures are undone. */
 bl_value graph_record(graph_purpose purpose, bl_value f, bl_value args, bl_value *result);
+
+/* A loop or a branch, as one node. Its arguments are the tensors, the function, the title and the
+ * fingerprint. */
+typedef struct loop_node {
+    bl_value function;     /* from the flat tuple of its tensors to that of its results */
+    bl_value title;        /* a string, for listings */
+    bl_value results_like; /* tensors of their outlines */
+    uint64_t fingerprint;  /* equal for loops that do the same */
+    bool may_fail, guards;
+} loop_node;
+extern const op_record graph_loop_op;
+
+/* At a recording level: runs one, and adds its node. */
+bl_value graph_record_loop(const loop_node *loop, bl_value tensors);
 
 /* The graph that an object owns; NULL for any other value. */
 graph *graph_of(bl_value object);

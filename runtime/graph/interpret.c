@@ -39,7 +39,7 @@ bl_value fail_guard(const graph_node *node, bl_value results) {
 
 bl_value graph_run_node(const graph_node *node, const bl_value *given) {
     const op_record *op = node->op;
-    if (op == &graph_function_op)
+    if (calls_function(node))
         return bl_apply(given[1], given[0]);
     if (op_is(op, RESHAPES))
         return BL_TUPLE(bl_reshape(given[0], given[1]));

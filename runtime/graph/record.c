@@ -2,15 +2,13 @@
 #include "graph/recorder.h"
 
 #include "aten/direct.h"
-#include "dispatch/allocations.h"
 #include "dispatch/probe.h"
 #include "dispatch/random.h"
 #include "dispatch/restart.h"
-#include "graph/sharing.h"
+#include "ops/registry.h"
 #include "value/tree.h"
 
 #include <batchlift/ops.h>
-#include <string.h>
 
 /* One op on its way through the recorder. */
 typedef struct call {
@@ -23,7 +21,7 @@ typedef struct call {
     size_t next;
 } call;
 
-static bool is_obstructed(recorder *self) {
+bool recorder_is_obstructed(recorder *self) {
     if (self->told.was_read)
         graph_obstruct(self->g, bl_string("the function reads a tensor's memory on the host"));
     if (self->told.was_bypassed)
@@ -57,7 +55,7 @@ static bl_value wrap_tracked(recorder *self, bl_value inner, const track *known)
     return wrapper;
 }
 
-static bl_value wrap_outside(recorder *self, bl_value tensor, bl_value ref) {
+bl_value recorder_wrap_outside(recorder *self, bl_value tensor, bl_value ref) {
     track *root;
     TRY(track_root(self, ref, &root));
     root->outside = root->first->origin == FROM_INPUT ? tensor : root->first->tensor;
@@ -73,7 +71,7 @@ static bl_value wrap_outside(recorder *self, bl_value tensor, bl_value ref) {
     return wrap_tracked(self, tensor, root);
 }
 
-static bl_value capture(bl_value leaf, void *context) {
+bl_value recorder_capture(bl_value leaf, void *context) {
     recorder *self = context;
     if (!is_tensor(leaf) || track_of(self, leaf) || meta_of(leaf).wrapped_number)
         return leaf;
@@ -81,12 +79,12 @@ static bl_value capture(bl_value leaf, void *context) {
     if (known && known->id < self->outside_id_count && self->outside_by_id[known->id])
         return wrap_tracked(self, leaf, self->outside_by_id[known->id]);
     if (shim_is_ordinary(tensor_of(leaf)))
-        return wrap_outside(self, leaf, graph_capture(self->g, leaf, FROM_CAPTURE));
+        return recorder_wrap_outside(self, leaf, graph_capture(self->g, leaf, FROM_CAPTURE));
     graph_obstruct(self->g, format_string("%s is not an ordinary dense tensor", describe(leaf)));
     return leaf;
 }
 
-static bl_value to_ref(bl_value leaf, void *context) {
+bl_value recorder_ref(bl_value leaf, void *context) {
     recorder *self = context;
     if (!is_tensor(leaf))
         return leaf;
@@ -95,13 +93,17 @@ static bl_value to_ref(bl_value leaf, void *context) {
 }
 
 /* The wrappers hide tensors from the host's autograd, so a function that needs it cannot go on. */
-static bl_value check_untracked(const recorder *self, bl_value tensor, bool detached) {
+bl_value recorder_check_untracked(const recorder *self, bl_value tensor, bool detached) {
     bool grad = self->base.outer_modes.grad || shim_get_modes().grad;
     /* A wrapper shows its inner tensor's state, unless the function itself has asked for more. */
     const cell *ours = cell_at(&self->base, tensor);
     bool asked = ours && !shim_requires_grad(tensor_of(ours->inner));
     if (asked && shim_requires_grad(tensor_of(tensor)))
         TRY(restart_request());
+    if (self->purpose == FOR_TRACE && !asked) /* a node does not say in which mode it ran */
+        return shim_requires_grad(tensor_of(tensor)) && !detached && !shim_get_modes().grad
+                   ? fail("the function computes with grad mode off")
+                   : BL_NONE;
     if (shim_requires_grad(tensor_of(tensor)) && (asked || (grad && !detached && !self->detaches)))
         return fail("%s requires grad; detach it, or turn grad mode off", describe(tensor));
     return BL_NONE;
@@ -109,6 +111,8 @@ static bl_value check_untracked(const recorder *self, bl_value tensor, bool deta
 
 static bl_value pass_on(recorder *self, const op_record *op, const bl_value *args) {
     bl_value results = dispatch_below(&self->base, op, args);
+    if (bl_failed(results) && self->stand_ins)
+        results = run_for_shapes(self, op, args);
     /* The function may go on without it, although it would work on other elements. */
     if (bl_failed(results) && !op->is_view)
         graph_obstruct(self->g, format_string("%s fails", op->name));
@@ -119,6 +123,8 @@ static bl_value pass_on(recorder *self, const op_record *op, const bl_value *arg
 
 /* Past an obstacle nothing is recorded, but writes may still have to be undone. */
 static bl_value pass_unrecorded(recorder *self, const op_record *op, const bl_value *args) {
+    if (self->stand_ins && recorder_is_obstructed(self))
+        return fail("%s", bl_as_string(self->g->obstacle));
     TRY(back_up_written(self, op, args));
     return pass_on(self, op, args);
 }
@@ -149,7 +155,7 @@ static bl_value add_node(recorder *self, const op_record *op, const bl_value *re
     node->effect =
         node->guard || node->draws || item_count(results) == 0 || op_is(op, CHECKS_INDICES);
     self->has_drawn |= node->draws;
-    self->told.replays_draws = self->has_drawn && self->purpose == FOR_REPLAY;
+    self->told.replays_draws = self->has_drawn && self->purpose != FOR_EXPORT;
     return results;
 }
 
@@ -181,6 +187,8 @@ static bl_value prepare_writes(call *c) {
             continue;
         if (c->self->building)
             return fail("a graph's ref cannot be written to");
+        if (c->self->stand_ins)
+            return fail("the function writes to a tensor from outside it");
         TRY(back_up(known->root));
     }
     return BL_NONE;
@@ -209,7 +217,7 @@ static bl_value wrap_result(bl_value leaf, void *context) {
     if (track_of(c->self, leaf)) /* a written argument */
         return leaf;
     size_t index = c->next++;
-    if (!is_tensor(leaf) || is_obstructed(c->self))
+    if (!is_tensor(leaf) || recorder_is_obstructed(c->self))
         return leaf;
     track *made = NULL;
     if (is_none(c->results))
@@ -254,8 +262,8 @@ static void check_autocast(const call *c, bl_value examples) {
 static bl_value record_call(call *c) {
     recorder *self = c->self;
     for (int i = 0; i < c->op->param_count; i++)
-        TRY(c->refs[i] =
-                c->op->tensor_params >> i & 1 ? tree_map(c->args[i], to_ref, self) : c->args[i]);
+        TRY(c->refs[i] = c->op->tensor_params >> i & 1 ? tree_map(c->args[i], recorder_ref, self)
+                                                       : c->args[i]);
     TRY(prepare_writes(c));
     bl_value results = pass_on(self, c->op, c->args);
     bl_value examples = unwrap(&self->base, flat_results(c->op, c->written, c->args, results));
@@ -263,9 +271,9 @@ static bl_value record_call(call *c) {
     bool views = gives_views(c, examples);
     if (!views)
         check_autocast(c, examples);
-    if (is_obstructed(self))
+    if (recorder_is_obstructed(self))
         return results;
-    if (c->written)
+    if (c->written && self->purpose != FOR_TRACE) /* some functional forms have no derivative */
         TRY(c->results = add_functional(c, examples));
     if (!views && is_none(c->results))
         TRY(c->results = add_node(self, c->op, c->refs, c->written, examples));
@@ -303,18 +311,19 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
     if (op_draws(op, args))
         TRY(random_mark_first(&self->marks, op, args));
     for (tensor_walk walk = walk_tensors(op, args); next_tensor(&walk);)
-        TRY(check_untracked(self, walk.tensor, op_is(op, DETACHES)));
-    if (is_obstructed(self) || op_is(op, READS_METADATA))
+        TRY(recorder_check_untracked(self, walk.tensor, op_is(op, DETACHES)));
+    if (recorder_is_obstructed(self) || op_is(op, READS_METADATA))
         return pass_unrecorded(self, op, args);
     if (op_is(op, ADOPTS_FRESH) && meta_of(args[0]).dense && !track_of(self, args[0]))
         return record_host_data(self, args[0]);
     call c = {self, op};
     for (int i = 0; i < op->param_count; i++)
-        TRY(c.args[i] = op->tensor_params >> i & 1 ? tree_map(args[i], capture, self) : args[i]);
+        TRY(c.args[i] =
+                op->tensor_params >> i & 1 ? tree_map(args[i], recorder_capture, self) : args[i]);
     const char *reason = objection(&c);
     if (reason)
         graph_obstruct(self->g, format_string("%s %s", op->name, reason));
-    if (is_obstructed(self))
+    if (recorder_is_obstructed(self))
         return pass_unrecorded(self, op, args);
     if (op_autocasts(op, c.args)) /* the casts are recorded, and then the op on what they give */
         return call_libtorch(op, c.args, SHIM_ENTER_AUTOCAST);
@@ -326,176 +335,66 @@ static bl_value run_op(level *base, const op_record *op, const bl_value *args) {
     }
     /* On wrappers, some out= composites rebind their result instead of writing to it. */
     bool decomposed = op_is_composite(op) && op_input_count(op) == op->param_count &&
-                      !(op->traits & SHIM_CPU_KERNEL) && !op_is(op, STAYS_WHOLE);
+                      !(op->traits & SHIM_CPU_KERNEL) && !op_is(op, STAYS_WHOLE) &&
+                      !(self->purpose == FOR_TRACE && registry_find(RULES_DERIVATIVE, op));
     return with_written_results(op, args,
                                 decomposed ? call_composite(op, c.args) : record_call(&c));
 }
 
-static const level_type recorder_types[] = {
-    [FOR_REPLAY] = {.name = "compile", .run = run_op, .readable = note_read, .records = true},
-    [FOR_EXPORT] = {.name = "export", .run = run_op, .readable = note_read, .records = true}};
-
-static bl_value wrap_input(bl_value leaf, void *context) {
-    recorder *self = context;
-    if (!is_tensor(leaf))
-        return leaf;
-    TRY(check_untracked(self, leaf, false));
-    if (!shim_is_ordinary(tensor_of(leaf)) || meta_of(leaf).wrapped_number)
-        return fail("the argument %s is not an ordinary dense tensor", describe(leaf));
-    return wrap_outside(self, leaf, graph_add_value(self->g, FROM_INPUT, leaf));
+/* What a stand-in is taken for after a loop, on whose elements the loop might never end. */
+static bl_value placeholder(bl_value like, void *tracked) {
+    if (!is_tensor(like))
+        return like;
+    bl_value zeros = bl_zeros(bl_shape(like), bl_dtype_of(like), BL_NONE, bl_device_of(like));
+    if (!*(bool *)tracked || !(is_floating(like) || is_complex(like)) || bl_failed(zeros))
+        return zeros;
+    return shim_set_requires_grad(tensor_of(zeros)) ? bl_clone(zeros) : fail_from_shim();
 }
 
-static bl_value to_output(bl_value leaf, void *context) {
-    recorder *self = context;
-    if (is_tensor(leaf))
-        TRY(check_untracked(self, leaf, !track_of(self, leaf)));
-    /* Such an object, a pullback for one, may hold on to this call's tensors. */
-    if (bl_kind_of(leaf) == BL_KIND_FUNCTION || bl_kind_of(leaf) == BL_KIND_OPAQUE)
-        graph_obstruct(self->g, bl_string("the result holds a function or an object"));
-    TRY(leaf = capture(leaf, self));
-    /* An output that is a view must follow from its root's last contents, whose memory it shares.
-     */
-    for (track *at = track_of(self, leaf); at && at->source; at = at->source)
-        at->writes = 0;
-    return is_obstructed(self) ? BL_NONE : to_ref(leaf, self);
+static bl_value run_loop(void *context) {
+    const call *c = context;
+    return bl_apply(c->args[1], unwrap(&c->self->base, c->args[0]));
 }
 
-/* A function among the arguments may be the very one that will hold the graph. */
-static bl_value to_input(bl_value leaf, void *self) {
-    return bl_kind_of(leaf) == BL_KIND_FUNCTION ? BL_NONE : to_ref(leaf, self);
-}
-
-static bool written_has_alias(const recorder *self) {
-    size_t count = 0;
-    for (const track *root = self->outside; root; root = root->next_outside)
-        count++;
-    /* The written ones go in first, so a small position means one of them. */
-    memory_set seen = memory_set_new(count);
-    for (int written = 1; written >= 0; written--) {
-        for (const track *root = self->outside; root; root = root->next_outside) {
-            size_t first =
-                written != is_none(root->backup) ? memory_set_add(&seen, root->outside) : 0;
-            if (first > 0 && first <= self->g->write_count)
-                return true;
-        }
+bl_value graph_record_loop(const loop_node *loop, bl_value tensors) {
+    recorder *self = (recorder *)level_current();
+    bool tracked = false;
+    for (tensor_walk walk = walk_tensors(&graph_loop_op, &tensors); next_tensor(&walk);) {
+        TRY(recorder_check_untracked(self, walk.tensor, false));
+        tracked |= requires_grad_anywhere(walk.tensor);
     }
-    return false;
+    call c = {self, &graph_loop_op, {tree_map(tensors, recorder_capture, self), loop->function}};
+    bl_value refs[] = {tree_map(c.args[0], recorder_ref, self), loop->function, loop->title,
+                       bl_int((int64_t)loop->fingerprint)};
+    TRY(bl_tuple(COUNT_OF(refs), refs));
+    level_switch(NULL);
+    bl_value results = self->stand_ins ? tree_map(loop->results_like, placeholder, &tracked)
+                                       : run_unseen(run_loop, &c);
+    level_switch(&self->base);
+    if (bl_failed(results) || recorder_is_obstructed(self))
+        return results;
+    TRY(c.results = graph_add_node(self->g, &graph_loop_op, refs, results));
+    graph_node *node = self->g->nodes[self->g->node_count - 1];
+    node->guard = loop->guards;
+    node->effect = loop->guards || loop->may_fail;
+    return tree_map(results, wrap_result, &c);
 }
 
-static bl_value record_function(recorder *self, bl_value f, bl_value args) {
-    graph *g = self->g;
-    TRY(args = tree_map(admit(args), wrap_input, self));
-    bl_value inputs = tree_map(args, to_input, self), leaves = bl_tree_leaves(inputs);
-    TRY(leaves);
-    g->inputs = value_retain(inputs);
-    for (size_t i = 0; i < item_count(leaves); i++)
-        if (is_tensor(items_of(leaves)[i]))
-            graph_value_of(g, items_of(leaves)[i])->index = i;
-    bl_value result = admit(bl_apply(f, args)), outputs = tree_map(result, to_output, self);
-    TRY(outputs);
-    g->outputs = value_retain(outputs);
-    for (const track *root = self->outside; root; root = root->next_outside) {
-        if (is_none(root->backup))
-            continue;
-        if (!grow_array(&g->writes, g->write_count, sizeof *g->writes))
-            return OUT_OF_MEMORY;
-        g->writes[g->write_count++] = (graph_write){root->first, graph_value_of(g, root->ref)};
-    }
-    if (g->write_count && written_has_alias(self))
-        graph_obstruct(g, bl_string("a tensor that is written to has an alias outside"));
-    check_borrowed(self);
-    is_obstructed(self);
-    return unwrap(&self->base, result);
+static void see_function(level *base, bl_value f, bl_value args) {
+    (void)f, (void)args;
+    graph_obstruct(((recorder *)base)->g, bl_string("the function has custom rules inside"));
 }
 
-static bl_value open_recorder(graph_purpose purpose, graph *g, recorder **self) {
-    if (!g)
-        return OUT_OF_MEMORY;
-    TRY(runtime_start());
-    level *base;
-    TRY(level_open(&recorder_types[purpose], sizeof **self, &base));
-    *self = (recorder *)base;
-    (*self)->purpose = purpose;
-    (*self)->told.stops_grad_mode = purpose == FOR_EXPORT;
-    (*self)->g = g;
-    (*self)->allocation_mark = allocations_watch();
-    return BL_NONE;
-}
-
-/* The caller may go on looking at it until release_recorder. */
-static void close_recorder(recorder *self, bool undo) {
-    track *tracks = self->tracks;
-    self->g = NULL;
-    allocations_unwatch();
-    memory_free((void *)self->outside_by_id);
-    level_retain(&self->base);
-    level_close(&self->base);
-    for (track *next; tracks; tracks = next) {
-        next = tracks->next;
-        if (undo && !is_none(tracks->backup))
-            undo_writes(tracks);
-        value_release(tracks->outside);
-        value_release(tracks->backup);
-        memory_free(tracks);
-    }
-}
-
-static void release_recorder(recorder *self) {
-    release_outside_cells(self);
-    value_release(self->told.unseen);
-    value_release(self->marks);
-    level_release(&self->base);
-}
-
-static bl_value record_once(graph_purpose purpose, bl_value f, bl_value args, bl_value *result,
-                            bool *again) {
-    bl_value object = graph_new();
-    graph *g = graph_of(object);
-    recorder *self;
-    TRY(open_recorder(purpose, g, &self));
-    self->detaches = !result && !self->base.outer_modes.grad;
-    bl_scope scope = bl_enter();
-    bl_value given = bl_leave(scope, record_function(self, f, args));
-    *again = restart_is_due();
-    close_recorder(self, !result || bl_failed(given) || *again);
-    if (bl_failed(given) || *again)
-        random_rewind_all(self->marks);
-    else
-        gather_doubts(self, g);
-    bool hoists = self->has_drawn || self->told.has_groups;
-    memcpy(g->batch_sizes, self->told.batch_sizes, sizeof g->batch_sizes);
-    g->has_groups = self->told.has_groups;
-    release_recorder(self);
-    TRY(given);
-    if (result)
-        *result = given;
-    graph_prune(g);
-    TRY(hoists ? graph_hoist_guards(g) : BL_NONE);
-    return object;
-}
-
-bl_value graph_record(graph_purpose purpose, bl_value f, bl_value args, bl_value *result) {
-    if (level_current())
-        return fail("a function cannot be recorded inside %s", level_current()->type->name);
-    uint64_t granted = restart_save();
-    bl_value recorded;
-    for (bool again = true; again;) {
-        again = false;
-        recorded = record_once(purpose, f, args, result, &again);
-    }
-    restart_restore(granted);
-    return recorded;
-}
-
-bl_value graph_extend(graph *g, bl_value (*build)(graph *g, void *context), void *context) {
-    recorder *self;
-    TRY(open_recorder(FOR_REPLAY, g, &self));
-    self->building = true;
-    bl_scope scope = bl_enter();
-    bl_value refs = bl_leave(scope, tree_map(admit(build(g, context)), to_output, self));
-    if (!bl_failed(refs) && is_obstructed(self))
-        refs = fail("cannot extend the graph: %s", bl_as_string(g->obstacle));
-    close_recorder(self, false);
-    release_recorder(self);
-    return refs;
+const level_type *recorder_type(const recording_request *request) {
+    static const level_type compiling = {
+        .name = "compile", .run = run_op, .readable = note_read, .records = true};
+    static const level_type exporting = {
+        .name = "export", .run = run_op, .readable = note_read, .records = true};
+    static const level_type tracing = {.name = "trace",
+                                       .run = run_op,
+                                       .substitute = stand_in_for,
+                                       .readable = note_read,
+                                       .see_function = see_function,
+                                       .records = true};
+    return request->stand_ins ? &tracing : request->purpose == FOR_EXPORT ? &exporting : &compiling;
 }

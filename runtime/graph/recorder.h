@@ -26,15 +26,24 @@ typedef struct outside_cell {
     graph_value *root;
 } outside_cell;
 
+typedef struct recording_request {
+    graph_purpose purpose;
+    bl_value f, args, *result; /* as for graph_record */
+    struct stand_ins *stand_ins;
+    kept_loops loops;
+    bl_value why_unrolled;
+} recording_request;
+
 typedef struct recorder {
     union {
         level base;
         recording_level told;
     };
     graph_purpose purpose;
-    graph *g;                /* NULL once the level has closed */
-    track *tracks, *outside; /* all of them, and the roots from outside */
-    track **outside_by_id;   /* the latter again, by their first value's id; NULL in between */
+    struct stand_ins *stand_ins; /* NULL unless it runs on those, for a trace */
+    graph *g;                    /* NULL once the level has closed */
+    track *tracks, *outside;     /* all of them, and the roots from outside */
+    track **outside_by_id;       /* the latter again, by their first value's id; NULL in between */
     outside_cell *outside_cells;
     size_t outside_id_count, outside_cell_count;
     size_t allocation_mark;
@@ -50,6 +59,22 @@ static inline track *track_of(const recorder *self, bl_value tensor) {
     const cell *wrapped = cell_at(&self->base, tensor);
     return wrapped ? (track *)wrapped->tag : NULL; // NOLINT(performance-no-int-to-ptr)
 }
+
+/* recording.c: gives the graph's object. Sets `*again`, and may change the request, if the run
+ * has been taken back to be repeated. */
+bl_value record_once(recording_request *request, bool *again);
+
+/* record.c. The two with a context are for tree_map, and give a wrapper and its ref. */
+const level_type *recorder_type(const recording_request *request);
+bool recorder_is_obstructed(recorder *self);
+bl_value recorder_check_untracked(const recorder *self, bl_value tensor, bool detached);
+bl_value recorder_wrap_outside(recorder *self, bl_value tensor, bl_value ref);
+bl_value recorder_capture(bl_value leaf, void *context);
+bl_value recorder_ref(bl_value leaf, void *context);
+
+/* trace.c: a tracing level's `substitute`, and its second try at an op that has failed. */
+bl_value stand_in_for(level *base, bl_value tensor);
+bl_value run_for_shapes(recorder *self, const op_record *op, const bl_value *args);
 
 /* These give none, a ref or an error. One that meets an obstacle notes it in the graph. */
 

@@ -1,6 +1,7 @@
 #include "graph/trust.h"
 
 #include "dispatch/level.h"
+#include "graph/edit.h"
 #include "graph/signature.h"
 #include "value/tree.h"
 
@@ -51,7 +52,7 @@ uint64_t graph_guard_hash(const graph *g) {
     return guards.hash;
 }
 
-static bl_value take_fingerprint(const graph *g, graph_trust *trust) {
+bl_value graph_fingerprint(const graph *g, uint64_t *hash) {
     fingerprint print = {g, .numbers = scratch(g->value_count + 1, sizeof(size_t))};
     if (!print.numbers)
         return OUT_OF_MEMORY;
@@ -60,14 +61,14 @@ static bl_value take_fingerprint(const graph *g, graph_trust *trust) {
         const graph_node *node = g->nodes[i];
         signature_add_word(&print.all, (uintptr_t)node->op);
         for (int p = 0; p < node->op->param_count; p++)
-            TRY(add_tree(&print, node->args[p]));
+            if (!calls_function(node) || bl_kind_of(node->args[p]) != BL_KIND_FUNCTION)
+                TRY(add_tree(&print, node->args[p]));
         TRY(add_tree(&print, node->results));
     }
     TRY(add_tree(&print, g->outputs));
     for (size_t i = 0; i < g->write_count; i++)
         TRY(add_tree(&print, BL_TUPLE(g->writes[i].target->ref, g->writes[i].source->ref)));
-    trust->guards = graph_guard_hash(g);
-    trust->all = print.all.hash;
+    *hash = print.all.hash;
     return BL_NONE;
 }
 
@@ -78,8 +79,10 @@ bl_value graph_judge(const graph *g, bool may_keep, graph_trust *trust) {
     *trust = (graph_trust){.is_provisional = keeps || doubts->has_host_data, .kept = doubts->kept};
     if (!is_none(g->obstacle) || !is_none(doubts->unseen))
         return fail("%s", bl_as_string(is_none(g->obstacle) ? doubts->unseen : g->obstacle));
-    if (trust->is_provisional || earlier.is_provisional)
-        TRY(take_fingerprint(g, trust));
+    if (trust->is_provisional || earlier.is_provisional) {
+        trust->guards = graph_guard_hash(g);
+        TRY(graph_fingerprint(g, &trust->all));
+    }
     /* A first call may set up what later ones use. */
     if (!earlier.is_provisional || earlier.kept > trust->kept)
         return BL_NONE;

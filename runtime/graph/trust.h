@@ -22,6 +22,9 @@ typedef struct graph_trust {
  * cannot be replayed. A function may keep what it computes, and never read it, if `may_keep`. */
 bl_value graph_judge(const graph *g, bool may_keep, graph_trust *trust);
 
+/* A hash of all that it does. Returns none or an error. */
+bl_value graph_fingerprint(const graph *g, uint64_t *hash);
+
 /* A hash of what the guards expect, as in graph_trust. */
 uint64_t graph_guard_hash(const graph *g);
 

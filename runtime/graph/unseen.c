@@ -16,7 +16,7 @@ static uint64_t contents_hash(bl_value tensor) {
 /* Borrowed memory outlasts the call, so a replay reads it again, as it does any capture. */
 bl_value track_host_data(recorder *self, bl_value fresh, track **made) {
     graph *g = self->g;
-    bool borrowed = self->purpose == FOR_REPLAY && !shim_owns_memory(tensor_of(fresh));
+    bool borrowed = self->purpose != FOR_EXPORT && !shim_owns_memory(tensor_of(fresh));
     bl_value source = borrowed ? graph_capture(g, fresh, FROM_CAPTURE)
                                : graph_capture(g, unseen_copy(fresh), FROM_CONSTANT);
     TRY(track_root(self, graph_add_call(g, "clone", BL_TUPLE(source), fresh), made));

@@ -58,6 +58,11 @@ BINDING(plan_of) {
     return bl_plan_of(ARG(0), ARG(1));
 }
 
+BINDING(is_tracing) {
+    (void)args;
+    return bl_bool(bl_host_is_tracing_());
+}
+
 BINDING(is_recording) {
     (void)args;
     return bl_bool(bl_host_is_recording_());
@@ -248,6 +253,7 @@ const binding bindings[] = {
     {"compile", compile},
     {"plan_of", plan_of},
     {"is_recording", is_recording},
+    {"is_tracing", is_tracing},
     {"warn", warn},
     {"varies", varies},
     {"note_unseen", note_unseen},

@@ -59,12 +59,21 @@ typedef struct lane_code {
     const double *constants;
 } lane_code;
 
+/* For a program that runs again on what it has stored. Every other time, its stores and the loads
+ * of them change places. */
+typedef struct lane_repeats {
+    const lane_access *accesses; /* for those times */
+    size_t mask;                 /* the store that says whether a lane goes on */
+    int64_t count;
+} lane_repeats;
+
 typedef struct lane_run {
     const lane_code *code;
     const lane_access *accesses;
     char *uniforms,
         *registers; /* aligned to 64 bytes; there is a set of the latter for each worker */
     int64_t tile_count, tiles_at_a_time;
+    const lane_repeats *repeats; /* or NULL */
     _Atomic int64_t next_tile;
     _Atomic bool failed;
 } lane_run;

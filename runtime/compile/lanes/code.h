@@ -69,5 +69,11 @@ lane_program *lane_program_of(bl_value object);
 
 /* run.c: the function from the tuple of its inputs to that of its outputs. */
 bl_value lane_function(bl_value program);
+const lane_program *lane_program_in(bl_value function);
+
+/* Runs it up to `count` times on each tile, while the output at `mask` is true there. Each output
+ * replaces its tensor in `targets`, whose memory the inputs may show. Returns none or an error. */
+bl_value lane_repeat(const lane_program *p, bl_value inputs, bl_value targets, size_t mask,
+                     int64_t count);
 
 #endif

@@ -79,10 +79,11 @@ static bool find_accesses(const lane_program *p, const found_tensor *found, lane
     return true;
 }
 
-static bl_value run_tiles(const lane_program *p, const lane_access *accesses) {
+static bl_value run_tiles(const lane_program *p, const lane_access *accesses,
+                          const lane_repeats *repeats) {
     const lane_code *code = &p->code;
     int64_t tiles = (code->axes[0] * code->axes[1] * code->axes[2] - 1) / lanes_in_tile(code) + 1;
-    int64_t workers = p->nanoseconds < THREADED_NANOSECONDS ? 1 : shim_thread_count();
+    int64_t workers = p->nanoseconds < THREADED_NANOSECONDS && !repeats ? 1 : shim_thread_count();
     workers = workers < tiles ? workers : tiles;
     size_t uniform_bytes = code->uniform_count * UNIFORM_BYTES;
     char *memory = new_memory(uniform_bytes + (size_t)workers * (code->register_count + 1) *
@@ -91,7 +92,8 @@ static bl_value run_tiles(const lane_program *p, const lane_access *accesses) {
         return OUT_OF_MEMORY;
     lane_run run = {code,   accesses,
                     memory, memory + uniform_bytes,
-                    tiles,  (tiles - 1) / (workers * TURNS_A_THREAD) + 1};
+                    tiles,  (tiles - 1) / (workers * TURNS_A_THREAD) + 1,
+                    repeats};
     kernel work = p->kernels->run_lanes[code->is_double];
     work(-1, 0, &run);
     if (workers > 1)
@@ -101,12 +103,11 @@ static bl_value run_tiles(const lane_program *p, const lane_access *accesses) {
     return run.failed ? fail("a factorisation has failed") : BL_NONE;
 }
 
-static bl_value run_program(bl_value object, bl_value inputs) {
-    const lane_program *p = lane_program_of(object);
+/* Gives the tuple of the program's tensors, with new ones for its outputs, and fills in `found`. */
+static bl_value find_tensors(const lane_program *p, bl_value inputs, found_tensor *found) {
+    TRY(inputs);
     bl_value *tensors = scratch(p->tensor_count, sizeof *tensors);
-    found_tensor *found = scratch(p->tensor_count, sizeof *found);
-    lane_access *accesses = scratch(p->port_count, sizeof *accesses);
-    if (!tensors || !found || !accesses)
+    if (!tensors || !found)
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < p->tensor_count; i++) {
         TRY(tensors[i] = i < p->input_count ? as_expected(items_of(inputs)[i], &p->tensors[i])
@@ -115,10 +116,50 @@ static bl_value run_program(bl_value object, bl_value inputs) {
         if (!shim_const_data(tensor_of(tensors[i]), (const void **)&found[i].data))
             return fail_from_shim();
     }
-    TRY(find_accesses(p, found, accesses) ? run_tiles(p, accesses) : OUT_OF_MEMORY);
-    return bl_tuple(p->tensor_count - p->input_count, tensors + p->input_count);
+    return bl_tuple(p->tensor_count, tensors);
+}
+
+static bl_value run_program(bl_value object, bl_value inputs) {
+    const lane_program *p = lane_program_of(object);
+    found_tensor *found = scratch(p->tensor_count, sizeof *found);
+    lane_access *accesses = scratch(p->port_count, sizeof *accesses);
+    bl_value tensors = accesses ? find_tensors(p, inputs, found) : OUT_OF_MEMORY;
+    TRY(tensors);
+    TRY(find_accesses(p, found, accesses) ? run_tiles(p, accesses, NULL) : OUT_OF_MEMORY);
+    return bl_tuple(p->tensor_count - p->input_count, items_of(tensors) + p->input_count);
 }
 
 bl_value lane_function(bl_value program) {
     return function_with_state(run_program, program);
+}
+
+const lane_program *lane_program_in(bl_value function) {
+    return lane_program_of(function_state(function, run_program));
+}
+
+bl_value lane_repeat(const lane_program *p, bl_value inputs, bl_value targets, size_t mask,
+                     int64_t count) {
+    TRY(targets);
+    found_tensor *found = scratch(p->tensor_count, sizeof *found);
+    lane_access *forth = scratch(2 * p->port_count, sizeof *forth);
+    bl_value tensors = forth ? find_tensors(p, inputs, found) : OUT_OF_MEMORY;
+    TRY(tensors);
+    if (!find_accesses(p, found, forth))
+        return OUT_OF_MEMORY;
+    lane_access *back = memcpy(forth + p->port_count, forth, p->port_count * sizeof *forth);
+    lane_repeats repeats = {back, .count = count};
+    for (size_t t = 0; t < item_count(targets); t++) {
+        char *own, *spare = found[p->input_count + t].data;
+        if (!shim_const_data(tensor_of(items_of(targets)[t]), (const void **)&own))
+            return fail_from_shim();
+        for (size_t i = 0; i < p->port_count; i++) {
+            size_t tensor = p->ports[i].tensor;
+            if (share_memory(items_of(tensors)[tensor], items_of(targets)[t]))
+                back[i].data = spare + (forth[i].data - own);
+            if (tensor == p->input_count + t)
+                back[i].data = own + (forth[i].data - spare);
+            repeats.mask = tensor == p->input_count + mask ? i : repeats.mask;
+        }
+    }
+    return run_tiles(p, forth, &repeats);
 }

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ._bridge import Bridge
+from ._indexing import traceable
 from ._settings import integer
 from ._transforms import Function
 
@@ -14,7 +15,7 @@ def _callbacks(bridge: Bridge, name: str, *funcs: Function) -> tuple[Function, .
     for func in funcs:
         if not callable(func):
             raise TypeError(f"{name} takes functions, not {type(func).__name__}")
-    return tuple(map(bridge.callback, funcs))
+    return tuple(traceable(bridge.callback(func)) for func in funcs)
 
 
 def _operands(name: str, operands: Sequence[Any]) -> tuple[Any, ...]:

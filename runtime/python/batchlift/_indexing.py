@@ -6,7 +6,7 @@ offset for each example: x[i, j] = v works, and x[i][j] = v takes the examples o
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ class _Recording(threading.local):
 
 _recording = _Recording()
 _varies = _native.functions["varies"]
+_is_tracing = _native.functions["is_tracing"]
 
 
 @contextlib.contextmanager
@@ -35,7 +36,19 @@ def for_any_example() -> Iterator[None]:
     finally:
         _recording.versions = outer
     if any(tensor._version != version for tensor, version in versions):
-        raise _native.Error("the loss writes to a tensor after indexing it by another")
+        raise _native.Error("the function writes to a tensor after indexing it by another")
+
+
+def traceable(func: Callable[..., Any]) -> Callable[..., Any]:
+    """`func`, which does that while it is traced."""
+
+    def run(*args: Any) -> Any:
+        if not _is_tracing():
+            return func(*args)
+        with for_any_example():
+            return func(*args)
+
+    return run
 
 
 def _counts_a_mask_as_one_dim() -> bool:
