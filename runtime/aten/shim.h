@@ -32,7 +32,8 @@ typedef enum shim_failure {
     SHIM_NOT_IMPLEMENTED,
     SHIM_LINALG_ERROR,
     SHIM_OUT_OF_MEMORY,
-    SHIM_GUARD_FAILED, /* a recording does not fit these elements; a host sees a runtime error */
+    SHIM_GUARD_FAILED,   /* a recording does not fit these elements; a host sees a runtime error */
+    SHIM_NEEDS_AUTOGRAD, /* a recording has met a tensor that the host tracks; the same */
     /* An exception without a text: how one of Python's passes through libtorch, while the
      * interpreter keeps the real one. */
     SHIM_HOST_EXCEPTION

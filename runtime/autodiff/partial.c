@@ -47,6 +47,24 @@ size_t count_present(bl_value tree) {
     return count;
 }
 
+static bl_value true_if_tracked(bl_value leaf, void *at) {
+    return derivative_tracks(at, leaf) ? bl_bool(true) : BL_NONE;
+}
+
+bl_value tracked_at(derivative_level *at, bl_value tree) {
+    return tree_map(tree, true_if_tracked, at);
+}
+
+static bl_value wrap_result(bl_value leaf, void *at) {
+    if (is_tensor(leaf) && as_derivative(at))
+        return wrap(at, leaf, false);
+    return is_tensor(leaf) && as_single(at) ? single_adopt(at, leaf) : leaf;
+}
+
+bl_value wrap_results(level *at, bl_value tree) {
+    return tree_map(tree, wrap_result, at);
+}
+
 /* vmap ----------------------------------------------------------------------------------------- */
 
 bl_value split_at_batch(batch_level *batch, bl_value tree) {
@@ -103,6 +121,7 @@ bl_value partial_vmap(const batch_level *like, bl_value f, bl_value splits) {
     batch_level *batch;
     TRY(batch_open(&batch));
     batch->size = like->size;
+    note_batch_size(batch->size);
     batch->fallback = like->fallback;
     bl_scope scope = bl_enter();
     bl_value results = bl_leave(scope, run_mapped(batch, f, splits));
@@ -161,10 +180,6 @@ static bl_value track(bl_value leaf, bl_value wanted, const tree_path *path, voi
     return shim_set_requires_grad(tensor_of(wrapper)) ? wrapper : fail_from_shim();
 }
 
-static bl_value true_if_tracked(bl_value leaf, void *reverse) {
-    return derivative_tracks(reverse, leaf) ? bl_bool(true) : BL_NONE;
-}
-
 static bl_value true_if_differentiable(bl_value leaf, void *unused) {
     (void)unused;
     return is_differentiable(leaf) ? bl_bool(true) : BL_NONE;
@@ -176,8 +191,7 @@ static bl_value run_tracked(derivative_level *reverse, bl_value f, bl_value args
     if (!self.inputs)
         return OUT_OF_MEMORY;
     bl_value result = admit(bl_apply(f, zip(args, wanted, track, &self)));
-    return PACK(partial_pass, unwrap(&reverse->base, result),
-                tree_map(result, true_if_tracked, reverse), wanted,
+    return PACK(partial_pass, unwrap(&reverse->base, result), tracked_at(reverse, result), wanted,
                 tape_new(&reverse->base, bl_tuple(self.count, self.inputs), result));
 }
 

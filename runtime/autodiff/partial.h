@@ -22,6 +22,12 @@ bl_value map_more(bl_value split, bl_value wanted, int64_t size);
 /* Runs `f` under a vmap like `like`. It takes and gives a tuple, whose items are split here. */
 bl_value partial_vmap(const batch_level *like, bl_value f, bl_value splits);
 
+/* A tree like `tree`, with true where a derivative level tracks it, and none elsewhere. */
+bl_value tracked_at(derivative_level *at, bl_value tree);
+
+/* New tensors from the level below, as a level that has no part in them sees them. */
+bl_value wrap_results(level *at, bl_value tree);
+
 /* A tree like `tree` of its tangents at a forward level. */
 bl_value tangents_at(derivative_level *forward, bl_value tree);
 

@@ -1,11 +1,15 @@
 /* compile: finds the plan for a call's arguments, or makes one, or runs the function itself. */
 #include "aten/direct.h"
 #include "compile/cache.h"
+#include "compile/ladder.h"
 #include "compile/plan.h"
+#include "compile/transformed.h"
 #include "dispatch/dispatch.h"
+#include "dispatch/host.h"
 #include "dispatch/options.h"
 #include "graph/sharing.h"
 #include "graph/trust.h"
+#include "vmap/axis.h"
 
 #include <batchlift/compile.h>
 #include <inttypes.h>
@@ -21,6 +25,8 @@ enum { MOST_PLANS = 24 };
 /* The function's state. */
 typedef struct compiler {
     bl_value eager, cache;
+    bl_value staged; /* the cache for calls under a transform or autograd */
+    bl_value ladder; /* none unless the function is a vmap */
     /* Owns an atomic_uint that counts the calls which kept a tensor. Any plan from before such a
      * call may have captured the tensor that it replaced. */
     bl_value state_changes;
@@ -45,6 +51,8 @@ typedef struct entry {
     bl_value plan;     /* or a string that says why the function runs eagerly */
     bl_value captures; /* a tuple */
     bool uses_offsets, writes;
+    bool is_pure;        /* see ladder_call */
+    bool needs_autograd; /* it has no plan because the host tracks one of its tensors */
     graph_trust trust;
     uint64_t surroundings; /* see surroundings_of */
     atomic_int penalty;    /* each miss adds MISS_COST, and each call takes one off */
@@ -100,6 +108,13 @@ static uint64_t surroundings_of(compiler self, const entry *known, const signatu
     return sum.hash + sum.is_special;
 }
 
+static bool is_pure(const graph *g) {
+    bool pure = g->write_count == 0 && !g->has_groups;
+    for (size_t i = 0; i < g->node_count; i++)
+        pure &= !g->nodes[i]->draws && (!g->nodes[i]->guard || g->nodes[i]->op == &graph_loop_op);
+    return pure && !graph_results_share_memory(g);
+}
+
 /* `recorded` is a graph's object, or an error that says why there is none. `last` is the entry that
  * the new one replaces, or NULL. */
 static bl_value entry_new(compiler self, bl_value recorded, const signature *key, const entry *last,
@@ -108,6 +123,7 @@ static bl_value entry_new(compiler self, bl_value recorded, const signature *key
     graph_trust trust = last ? last->trust : (graph_trust){0};
     bl_value refusal = g ? graph_judge(g, false, &trust) : recorded;
     bool replays = !bl_failed(refusal), repeats = replays && last && trust.is_repeat;
+    bool pure = replays && is_pure(g);
     bl_value plan = repeats ? last->plan : replays ? plan_new(recorded) : refusal;
     if (failure_class(plan) == SHIM_OUT_OF_MEMORY)
         return plan;
@@ -122,6 +138,8 @@ static bl_value entry_new(compiler self, bl_value recorded, const signature *key
                     value_retain(captures),
                     g && g->uses_offsets,
                     g && g->write_count,
+                    pure,
+                    failure_class(recorded) == SHIM_NEEDS_AUTOGRAD,
                     trust,
                     .penalty = penalty};
     *state_changes_of(self) += changes_state(made);
@@ -166,6 +184,13 @@ static const entry *awaiting(bl_value entries, const graph *g) {
     return NULL;
 }
 
+static bl_value run_staged(compiler self, bl_value args) {
+    bl_value reason = BL_NONE, result = run_transformed(self.staged, self.eager, args, &reason);
+    if (!is_none(reason))
+        say_eager(self, bl_as_string(reason));
+    return result;
+}
+
 /* Runs a call that none of the `entries` serves. */
 static bl_value run_anew(compiler self, const signature *key, bl_value args, bl_value entries) {
     const entry *latest = entry_at(entries, 0);
@@ -187,11 +212,14 @@ static bl_value run_anew(compiler self, const signature *key, bl_value args, bl_
     scope = bl_enter();
     bl_value made = bl_leave(
         scope, entry_new(self, bl_at(both, 0), key, confirmed ? confirmed : latest, penalty));
-    result = has_run ? bl_at(both, 1) : bl_apply(self.eager, args);
+    bool stages = failure_class(both) == SHIM_NEEDS_AUTOGRAD;
+    result = has_run  ? bl_at(both, 1)
+             : stages ? run_staged(self, args)
+                      : bl_apply(self.eager, args);
     /* A call that fails says nothing about the next one with other elements. */
     if (!bl_failed(result) && !bl_failed(made))
         store(self, key, made, entries, confirmed);
-    if (!bl_failed(result) && !bl_failed(made) && is_eager(entry_of(made)))
+    if (!bl_failed(result) && !bl_failed(made) && is_eager(entry_of(made)) && !stages)
         say_eager(self, bl_as_string(entry_of(made)->plan));
     return result;
 }
@@ -217,17 +245,13 @@ static bl_value run_by_plans(compiler self, const signature *key, bl_value args,
     return run_anew(self, key, args, entries);
 }
 
-static bl_value run_compiled(bl_value state, bl_value args) {
+static bl_value run_outermost(bl_value state, bl_value args, bool *is_pure) {
     compiler self = UNPACK(compiler, state);
-    if (level_current() && !current_recording())
-        say_eager(self, "it is called inside a transform. Put compile outermost");
-    if (level_current())
-        return bl_apply(self.eager, args);
     uint64_t words[512];
     bl_value leaves[64];
     signature key = {words, .leaves = leaves, .word_room = COUNT_OF(words),
                      .leaf_room = COUNT_OF(leaves)};
-    TRY(args = admit(args));
+    TRY(args);
     TRY(signature_read(&key, add_call, args));
     if (key.is_special) {
         say_eager(self, "autocast or a mode is on, or an argument is no ordinary tensor");
@@ -236,29 +260,49 @@ static bl_value run_compiled(bl_value state, bl_value args) {
     bl_value found = cache_find(self.cache, &key);
     TRY(found);
     const entry *known = entry_at(found, 0);
+    if (known && known->needs_autograd)
+        return run_staged(self, args);
     if (known && is_eager(known)) {
         *state_changes_of(self) += changes_state(known);
         return bl_apply(self.eager, args);
     }
-    return run_by_plans(self, &key, args, found);
+    bl_value result = run_by_plans(self, &key, args, found);
+    if (is_pure && !known)
+        known = entry_at(cache_find(self.cache, &key), 0);
+    if (is_pure)
+        *is_pure = known && known->is_pure;
+    return result;
 }
 
-static bl_value compiled_function(bl_value f, size_t limit, bool is_quiet) {
+static bl_value run_compiled(bl_value state, bl_value args) {
+    compiler self = UNPACK(compiler, state);
+    if (current_recording())
+        return bl_apply(self.eager, args);
+    TRY(args = admit(args));
+    if (level_current())
+        return run_staged(self, args);
+    return is_none(self.ladder) ? run_outermost(state, args, NULL)
+                                : ladder_call(self.ladder, run_outermost, state, args);
+}
+
+static bl_value compiled_function(bl_value f, size_t limit, bl_value ladder, bool is_quiet) {
     atomic_uint *count = memory_new(1, sizeof *count);
     bl_value state_changes = count ? object_new(count, memory_free) : OUT_OF_MEMORY;
     atomic_bool *has_spoken = memory_new(1, sizeof *has_spoken);
     if (!has_spoken)
         return OUT_OF_MEMORY;
     *has_spoken = is_quiet;
-    return function_with_state(run_compiled, PACK(compiler, f, cache_new(limit), state_changes,
-                                                  object_new(has_spoken, memory_free)));
+    return function_with_state(run_compiled,
+                               PACK(compiler, f, cache_new(limit), cache_new(limit), ladder,
+                                    state_changes, object_new(has_spoken, memory_free)));
 }
 
 bl_value compile_quietly(bl_value f) {
-    return compiled_function(f, DEFAULT_CACHE_SIZE, true);
+    return compiled_function(f, DEFAULT_CACHE_SIZE, BL_NONE, true);
 }
 
-bl_value bl_compile_with(bl_value f, const bl_compile_options *given) {
+/* `dims` is none, or those of the vmap that `f` is. */
+static bl_value compile_as_asked(bl_value f, const bl_compile_options *given, bl_value dims) {
     bl_compile_options options;
     TRY(read_options("compile", f, given, &options, sizeof options));
     if (options.cache_size < 0 || options.cache_size > LARGEST_CACHE_SIZE)
@@ -268,7 +312,24 @@ bl_value bl_compile_with(bl_value f, const bl_compile_options *given) {
     if (!is_none(function_state(f, run_compiled)))
         return value_hold(f);
     return compiled_function(
-        f, options.cache_size ? (size_t)options.cache_size : DEFAULT_CACHE_SIZE, false);
+        f, options.cache_size ? (size_t)options.cache_size : DEFAULT_CACHE_SIZE,
+        is_none(dims) ? dims : ladder_new(bl_at(dims, 0), bl_at(dims, 1)), false);
+}
+
+bl_value bl_compile_with(bl_value f, const bl_compile_options *options) {
+    return compile_as_asked(f, options, unnamed_vmap_dims(f));
+}
+
+bl_value bl_host_compile_(bl_value f, int64_t cache_size, bl_value vmap_dims) {
+    return compile_as_asked(f, &(bl_compile_options){sizeof(bl_compile_options), cache_size},
+                            vmap_dims);
+}
+
+static bl_value describe_staged(compiler self, bl_value args) {
+    bl_value reason = why_not_staged(self.staged, self.eager, args);
+    TRY(reason);
+    return is_none(reason) ? bl_string("has a plan for each transform and each pass of autograd")
+                           : format_string("runs eagerly: %s", bl_as_string(reason));
 }
 
 static bl_value describe_plan(bl_value f, bl_value args) {
@@ -280,14 +341,19 @@ static bl_value describe_plan(bl_value f, bl_value args) {
     signature key = {0};
     TRY(args = admit(args));
     TRY(signature_read(&key, add_call, args));
-    if (level_current() || key.is_special)
-        return bl_string("runs eagerly: under a transform or a mode, or on special arguments");
-    bl_value cache = UNPACK(compiler, state).cache;
+    compiler self = UNPACK(compiler, state);
+    if (current_recording() || (key.is_special && !level_current()))
+        return bl_string("runs eagerly: inside a recording or a mode, or on special arguments");
+    if (level_current())
+        return describe_staged(self, args);
+    bl_value cache = self.cache;
     if (is_none(cache_find(cache, &key)))
-        TRY(bl_apply(f, args));
+        TRY(run_outermost(state, args, NULL));
     const entry *known = entry_at(cache_find(cache, &key), 0);
     if (!known)
         return OUT_OF_MEMORY;
+    if (known->needs_autograd)
+        return describe_staged(self, args);
     return is_eager(known) ? format_string("runs eagerly: %s", bl_as_string(known->plan))
                            : plan_text(known->plan);
 }

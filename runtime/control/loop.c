@@ -131,23 +131,13 @@ static bl_value run_below(void *context) {
     return loop_call(call->loop, call->state);
 }
 
-static bl_value wrap_untracked(bl_value leaf, void *owner) {
-    return is_none(leaf) ? leaf : wrap(owner, leaf, false);
-}
-
 static bl_value at_derivative(derivative_level *at, const loop *self, bl_value state) {
     if (at->base.type->serves_host)
         return fail("the function runs autograd itself");
-    bl_value leaves = bl_tree_leaves(state);
-    for (size_t i = 0; i < item_count(leaves); i++)
-        if (derivative_tracks(at, items_of(leaves)[i]))
-            return at->forward ? loop_at_jvp(at, self, state) : loop_at_grad(at, self, state);
+    if (count_present(tracked_at(at, state)) > 0)
+        return at->forward ? loop_at_jvp(at, self, state) : loop_at_grad(at, self, state);
     call_below call = {self, unwrap(&at->base, state)};
-    return tree_map(derivative_below(at, run_below, &call), wrap_untracked, at);
-}
-
-static bl_value adopt(bl_value leaf, void *single) {
-    return is_none(leaf) ? leaf : single_adopt(single, leaf);
+    return wrap_results(&at->base, derivative_below(at, run_below, &call));
 }
 
 static bl_value run_at(level *at, const loop *self, bl_value state) {
@@ -156,9 +146,8 @@ static bl_value run_at(level *at, const loop *self, bl_value state) {
     TRY(deferred_before_function());
     if (!is_none(graph_of(self->body)->generators))
         return fail("a loop or a branch draws random numbers");
-    for (size_t i = 0; i < graph_of(self->body)->node_count; i++)
-        if (graph_of(self->body)->nodes[i]->draws)
-            return fail("a loop or a branch calls a custom op");
+    if (trace_has_custom_op(self->body))
+        return fail("a loop or a branch calls a custom op");
     if (!at)
         return bl_apply(loop_runner(self), state);
     if (at->type->records)
@@ -170,7 +159,7 @@ static bl_value run_at(level *at, const loop *self, bl_value state) {
     level_switch(at->parent);
     bl_value result = loop_call(self, state);
     level_switch(at);
-    return as_single(at) ? tree_map(result, adopt, at) : result;
+    return wrap_results(at, result);
 }
 
 bl_value loop_call(const loop *self, bl_value state) {

@@ -7,8 +7,8 @@
 #include "dispatch/host.h"
 #include "value/tree.h"
 
-#include <batchlift/io.h>
 #include <batchlift/ops.h>
+#include <batchlift/transforms.h>
 
 /* These bound the time that a recording of such a plan takes. */
 enum { MOST_STEPS_AT_A_TIME = 32, MOST_NODES_AT_A_TIME = 2048 };
@@ -106,7 +106,8 @@ static bl_value advance_while(void *context, bl_value last) {
     TRY(check_interrupt());
     progress *run = context;
     loop_result now = UNPACK(loop_result, last);
-    bl_value goes_on = bl_item(bl_any(now.mask));
+    bool repeats = !is_none(run->repeater) && run->done != run->loop.length;
+    bl_value goes_on = repeats ? bl_bool(true) : bl_item(bl_any(now.mask));
     TRY(goes_on);
     run->has_ended = !bl_as_int(goes_on) || run->done == run->loop.length;
     if (run->has_ended && bl_as_int(goes_on) && run->loop.must_finish)
@@ -116,12 +117,13 @@ static bl_value advance_while(void *context, bl_value last) {
         return last;
     bl_value args =
         BL_TUPLE(PACK(loop_state, now.mask, now.carry, run->given.xs, run->given.shared), 1);
-    if (is_none(run->repeater)) {
+    if (!repeats) {
         run->done++;
         return bl_apply(run->runner.compiled, args);
     }
     int64_t count = run->loop.length == UNBOUNDED ? INT64_MAX : run->loop.length - run->done;
-    TRY(repeater_run(run->repeater, args, &count));
+    TRY(goes_on = repeater_run(run->repeater, args, &count));
+    run->has_ended = !bl_as_int(goes_on);
     run->done += count;
     return last;
 }

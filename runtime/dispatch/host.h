@@ -32,6 +32,10 @@ BL_API bool bl_host_is_recording_(void);
 /* Whether that recording's tensors stand in for those of any example or step. */
 BL_API bool bl_host_is_tracing_(void);
 
+/* bl_compile. `vmap_dims` is none, or (in_dims, out_dims) if `f` does nothing but call such a vmap
+ * without a named axis. Arguments past the end of a tuple `in_dims` are shared. */
+BL_API bl_value bl_host_compile_(bl_value f, int64_t cache_size, bl_value vmap_dims);
+
 /* Tells this thread's recording, if any, that the function depends on more than it can see. */
 BL_API void bl_host_note_unseen_(const char *reason);
 

@@ -25,6 +25,16 @@ recording_level *current_recording(void) {
     return (recording_level *)at;
 }
 
+void note_batch_size(int64_t size) {
+    recording_level *recording = current_recording();
+    for (int i = 0; recording && i < MOST_BATCH_SIZES && recording->batch_sizes[i] != size; i++) {
+        if (recording->batch_sizes[i] == 0) {
+            recording->batch_sizes[i] = size;
+            return;
+        }
+    }
+}
+
 bool level_is_visible(const level *owner, const level *from) {
     while (from && from != owner)
         from = from->parent;

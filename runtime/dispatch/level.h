@@ -135,6 +135,9 @@ bool level_is_visible(const level *owner, const level *from);
 /* The level that records, if one is open below the caller; else NULL. */
 recording_level *current_recording(void);
 
+/* Adds to its batch_sizes. */
+void note_batch_size(int64_t size);
+
 /* Makes `target` current and returns the level that was, for switching back. */
 level *level_switch(level *target);
 

@@ -118,6 +118,21 @@ const graph_node *graph_producer(const graph *g, bl_value ref) {
     return value ? value->node : NULL;
 }
 
+bool graph_results_share_memory(const graph *g) {
+    bl_value outputs = bl_tree_leaves(g->outputs);
+    bool *is_taken = scratch(g->value_count, sizeof *is_taken);
+    for (size_t i = 0; is_taken && i < item_count(outputs); i++) {
+        const graph_value *root = graph_value_of(g, items_of(outputs)[i]);
+        while (root && root->node && root->node->is_view)
+            root = graph_value_of(g, root->node->args[0]);
+        if (root && (!root->node || is_taken[root->id]))
+            return true;
+        if (root)
+            is_taken[root->id] = true;
+    }
+    return !is_taken;
+}
+
 static bl_value zeros_beside(void *example) {
     return bl_zeros(2, BL_INT64, BL_NONE, bl_device_of(*(bl_value *)example));
 }

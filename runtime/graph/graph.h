@@ -157,6 +157,9 @@ bl_value graph_captures(const graph *g);
 /* The node that made `ref`, or NULL. */
 const graph_node *graph_producer(const graph *g, bl_value ref);
 
+/* Whether a result shows the memory of another, or of a tensor from outside. */
+bool graph_results_share_memory(const graph *g);
+
 /* The builder. Ordinary ops that `build` calls on refs, and on their results, become new nodes.
  * They run once, on zeros, to find their shapes. Gives the tree that `build` returns, with refs for
  * tensors, or an error. A ref cannot be written to. */

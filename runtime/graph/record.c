@@ -93,7 +93,7 @@ bl_value recorder_ref(bl_value leaf, void *context) {
 }
 
 /* The wrappers hide tensors from the host's autograd, so a function that needs it cannot go on. */
-bl_value recorder_check_untracked(const recorder *self, bl_value tensor, bool detached) {
+bl_value recorder_check_untracked(recorder *self, bl_value tensor, bool detached) {
     bool grad = self->base.outer_modes.grad || shim_get_modes().grad;
     /* A wrapper shows its inner tensor's state, unless the function itself has asked for more. */
     const cell *ours = cell_at(&self->base, tensor);
@@ -104,9 +104,11 @@ bl_value recorder_check_untracked(const recorder *self, bl_value tensor, bool de
         return shim_requires_grad(tensor_of(tensor)) && !detached && !shim_get_modes().grad
                    ? fail("the function computes with grad mode off")
                    : BL_NONE;
-    if (shim_requires_grad(tensor_of(tensor)) && (asked || (grad && !detached && !self->detaches)))
-        return fail("%s requires grad; detach it, or turn grad mode off", describe(tensor));
-    return BL_NONE;
+    if (!shim_requires_grad(tensor_of(tensor)) ||
+        !(asked || (grad && !detached && !self->detaches)))
+        return BL_NONE;
+    self->met_tracked |= !asked;
+    return fail("%s requires grad; detach it, or turn grad mode off", describe(tensor));
 }
 
 static bl_value pass_on(recorder *self, const op_record *op, const bl_value *args) {

@@ -48,7 +48,7 @@ typedef struct recorder {
     size_t outside_id_count, outside_cell_count;
     size_t allocation_mark;
     bl_value marks; /* retained: where the random generators stood before their first draws */
-    bool building, has_drawn;
+    bool building, has_drawn, met_tracked;
     /* Nobody gets the results and the caller's grad mode is off, so the host's autograd has no say.
      */
     bool detaches;
@@ -67,7 +67,7 @@ bl_value record_once(recording_request *request, bool *again);
 /* record.c. The two with a context are for tree_map, and give a wrapper and its ref. */
 const level_type *recorder_type(const recording_request *request);
 bool recorder_is_obstructed(recorder *self);
-bl_value recorder_check_untracked(const recorder *self, bl_value tensor, bool detached);
+bl_value recorder_check_untracked(recorder *self, bl_value tensor, bool detached);
 bl_value recorder_wrap_outside(recorder *self, bl_value tensor, bl_value ref);
 bl_value recorder_capture(bl_value leaf, void *context);
 bl_value recorder_ref(bl_value leaf, void *context);

@@ -133,6 +133,7 @@ static void release_recorder(recorder *self) {
 /* After a run in which loops were kept: whether to record again, and how. */
 static bool reconsider_loops(recording_request *request, const kept_loops *seen, bl_value given) {
     if (request->stand_ins || !seen->were_met || failure_class(given) == SHIM_OUT_OF_MEMORY ||
+        failure_class(given) == SHIM_NEEDS_AUTOGRAD ||
         (is_none(seen->failure) && !bl_failed(given)))
         return false;
     request->loops.saved_steps *= SAVED_STEPS_GROWTH;
@@ -153,6 +154,8 @@ bl_value record_once(recording_request *request, bool *again) {
     bl_value given = bl_leave(scope, record_function(self, request->f, request->args));
     if (request->stand_ins && !is_none(self->told.loops.failure)) /* the function has caught it */
         given = value_hold(self->told.loops.failure);
+    if (bl_failed(given) && self->met_tracked)
+        given = with_failure_class(given, SHIM_NEEDS_AUTOGRAD);
     *again = restart_is_due() || reconsider_loops(request, &self->told.loops, given);
     close_recorder(self, !request->result || bl_failed(given) || *again);
     if (bl_failed(given) || *again || request->stand_ins)

@@ -246,10 +246,24 @@ bl_value trace_for_export(bl_value f, bl_value args) {
     return trace_as((recording_request){FOR_EXPORT, f, args}, (stand_ins){0}, NULL);
 }
 
+size_t trace_value_count(void) {
+    return ((const recorder *)current_recording())->g->value_count;
+}
+
+bool trace_has_custom_op(bl_value trace) {
+    const graph *g = graph_of(trace);
+    for (size_t i = 0; i < g->node_count; i++)
+        if (!g->nodes[i]->op->builtin)
+            return true;
+    return false;
+}
+
 /* The casts that autocast made are among its nodes. */
 bl_value trace_run(bl_value trace, bl_value args) {
     TRY(trace);
     TRY(args);
+    for (int i = 0; i < MOST_BATCH_SIZES; i++)
+        note_batch_size(graph_of(trace)->batch_sizes[i]);
     shim_modes saved = stop_autocast();
     bl_value result = graph_run(graph_of(trace), args);
     shim_set_modes(&saved);

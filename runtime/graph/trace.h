@@ -30,6 +30,12 @@ bl_value trace_for_export(bl_value f, bl_value args);
 bl_value trace_run(bl_value trace, bl_value args);
 bl_value trace_as_function(bl_value trace);
 
+/* Inside a function that is being traced: how many values the trace has so far. */
+size_t trace_value_count(void);
+
+/* Whether a node calls a custom op, which may have effects of its own. */
+bool trace_has_custom_op(bl_value trace);
+
 /* Whether a derivative may see the ops that are called now. */
 bool may_be_differentiated(void);
 

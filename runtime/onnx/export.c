@@ -106,7 +106,11 @@ static bl_value build_model(onnx_model *m, const request *r) {
         bl_value name = is_none(names) ? format_string("input%zu", i) : bl_at(names, i);
         TRY(visit_named(&t, name, items_of(t.g->inputs)[i], add_input));
     }
-    TRY(translate_nodes(&t));
+    bl_value outcome = translate_nodes(&t);
+    if (bl_failed(outcome) && !is_none(t.g->why_unrolled))
+        return fail("%s Control flow was unrolled: %s", bl_message(outcome),
+                    bl_as_string(t.g->why_unrolled));
+    TRY(outcome);
     TRY(add_outputs(&t, r->options.output_names));
     TRY(add_updates(&t));
     bool gives = m->last_wire && m->last_wire->is_output;

@@ -135,6 +135,8 @@ bl_value onnx_add_operation(onnx_model *m, const char *type, bl_value inputs, bl
     bool varies = strncmp(type, "Random", strlen("Random")) == 0;
     for (size_t i = 0; i < item_count(inputs); i++)
         varies |= wire_of(items_of(inputs)[i]) && wire_of(items_of(inputs)[i])->varies;
+    for (size_t i = 0; i < item_count(attributes); i++)
+        varies |= subgraph_of(items_of(attributes)[i]) != NULL;
     bl_value outputs = BL_EMPTY, name = format_string("%s #%zu", m->label, m->count);
     for (size_t i = 0; i < item_count(dtypes); i++) {
         TRY(outputs = tuple_append(outputs, add_wire(m, items_of(dtypes)[i])));
@@ -147,4 +149,34 @@ bl_value onnx_add_operation(onnx_model *m, const char *type, bl_value inputs, bl
     *(m->last ? &m->last->next : &m->first) = added;
     m->last = added;
     return outputs;
+}
+
+onnx_subgraph onnx_begin_subgraph(onnx_model *m) {
+    onnx_subgraph around = {m->first, m->last};
+    m->first = m->last = NULL;
+    return around;
+}
+
+bl_value onnx_add_subgraph_input(onnx_model *m, bl_value dtype, bl_value shape) {
+    bl_value wire = add_wire(m, dtype);
+    TRY(wire);
+    wire_of(wire)->varies = true;
+    TRY(wire_of(wire)->shape = shape);
+    return wire;
+}
+
+bl_value onnx_end_subgraph(onnx_model *m, onnx_subgraph begun, bl_value inputs, bl_value outputs) {
+    onnx_subgraph inside = {m->first, m->last, inputs, outputs};
+    m->first = begun.first;
+    m->last = begun.last;
+    TRY(BL_TUPLE(inputs, outputs));
+    onnx_subgraph *made = memory_new(1, sizeof *made);
+    if (!made)
+        return OUT_OF_MEMORY;
+    *made = inside;
+    return object_new(made, memory_free);
+}
+
+const onnx_subgraph *subgraph_of(bl_value v) {
+    return object_payload(v, memory_free);
 }

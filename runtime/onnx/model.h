@@ -24,8 +24,14 @@ typedef struct onnx_operation {
     struct onnx_operation *next, *previous;
     const char *type, *name;
     bl_value inputs, outputs; /* tuples of wires; none for an input that is left out */
-    bl_value attributes;      /* none, or a dict of numbers, strings and tuples of integers */
+    bl_value attributes; /* none, or a dict of numbers, strings, tuples of integers and subgraphs */
 } onnx_operation;
+
+/* The operations of a loop's body or of a branch, which may also take the wires around them. */
+typedef struct onnx_subgraph {
+    onnx_operation *first, *last;
+    bl_value inputs, outputs; /* tuples of wires that have a `shape` */
+} onnx_subgraph;
 
 typedef struct onnx_model {
     int opset;
@@ -54,6 +60,15 @@ bl_value onnx_add_constant(onnx_model *m, bl_value value, bl_value dtype);
 /* Gives a tuple of wires, one for each item of `dtypes`. */
 bl_value onnx_add_operation(onnx_model *m, const char *type, bl_value inputs, bl_value attributes,
                             bl_value dtypes);
+
+/* Operations go to a subgraph from its beginning until its end, which gives it as a value. Its
+ * inputs are made in between. */
+onnx_subgraph onnx_begin_subgraph(onnx_model *m);
+bl_value onnx_add_subgraph_input(onnx_model *m, bl_value dtype, bl_value shape);
+bl_value onnx_end_subgraph(onnx_model *m, onnx_subgraph begun, bl_value inputs, bl_value outputs);
+
+/* NULL for any other value. */
+const onnx_subgraph *subgraph_of(bl_value v);
 
 /* Writes the inputs, the outputs and what those need. Returns none or an error. */
 bl_value onnx_write(onnx_model *m, FILE *file);

@@ -325,6 +325,8 @@ static bl_value check_guard(translation *t, const graph_node *node) {
 
 static bl_value results_of(translation *t, const graph_node *node) {
     const op_record *op = node->op;
+    if (op == &graph_loop_op)
+        return translate_loop(t, node);
     bl_value results = without_elements(node);
     if (results.bits != DECLINE.bits)
         return results;
@@ -387,15 +389,24 @@ bl_value translate_nodes(translation *t) {
     return t->problems ? list_problems(t) : BL_NONE;
 }
 
+bl_value translate_operand(translation *t, bl_value operand) {
+    return to_wire(t, operand, BL_NONE);
+}
+
+bl_value translate_as_wire(translation *t, bl_value ref, bl_value wire) {
+    return bind_wire(t, graph_value_of(t->g, ref), wire);
+}
+
+bl_value translate_result(translation *t, bl_value value) {
+    bl_value dtype = bl_dtype_of(value);
+    if (is_none(t->checked) || bl_numel(value) == 0)
+        return add_single(t, "Identity", BL_TUPLE(value), BL_NONE, dtype);
+    /* so that no optimiser drops the assertions */
+    bl_value shape = add_single(t, "Add", BL_TUPLE(bl_shape(value), t->checked), BL_NONE, BL_INT64);
+    return add_single(t, "Reshape", BL_TUPLE(value, shape), BL_NONE, dtype);
+}
+
 bl_value translate_output(translation *t, const char *name, bl_value value) {
-    bl_value dtype = bl_dtype_of(value), wire;
     t->model->label = name;
-    if (is_none(t->checked) || bl_numel(value) == 0) {
-        wire = add_single(t, "Identity", BL_TUPLE(value), BL_NONE, dtype);
-    } else { /* so that no optimiser drops the assertions */
-        bl_value shape =
-            add_single(t, "Add", BL_TUPLE(bl_shape(value), t->checked), BL_NONE, BL_INT64);
-        wire = add_single(t, "Reshape", BL_TUPLE(value, shape), BL_NONE, dtype);
-    }
-    return onnx_add_output(t->model, name, wire, value);
+    return onnx_add_output(t->model, name, translate_result(t, value), value);
 }

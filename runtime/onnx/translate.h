@@ -26,4 +26,13 @@ bl_value translate_nodes(translation *t);
 /* `value` is a ref, or a tensor to store. */
 bl_value translate_output(translation *t, const char *name, bl_value value);
 
+/* For control_flow.c: the wire of a ref or of a tuple of integers; a wire to stand for a ref; and a
+ * new wire for a subgraph to give. */
+bl_value translate_operand(translation *t, bl_value operand);
+bl_value translate_as_wire(translation *t, bl_value ref, bl_value wire);
+bl_value translate_result(translation *t, bl_value value);
+
+/* Gives the flat tuple of a loop node's results. */
+bl_value translate_loop(translation *t, const graph_node *node);
+
 #endif

@@ -11,12 +11,12 @@ enum { OPSET_DOMAIN = 1, OPSET_VERSION = 2 };
 enum { GRAPH_NODE = 1, GRAPH_NAME = 2, GRAPH_INITIALIZER = 5, GRAPH_INPUT = 11, GRAPH_OUTPUT = 12 };
 enum { NODE_INPUT = 1, NODE_OUTPUT = 2, NODE_NAME = 3, NODE_TYPE = 4, NODE_ATTRIBUTE = 5 };
 enum { ATTRIBUTE_NAME = 1, ATTRIBUTE_FLOAT = 2, ATTRIBUTE_INT = 3, ATTRIBUTE_STRING = 4 };
-enum { ATTRIBUTE_INTS = 8, ATTRIBUTE_TYPE = 20 };
+enum { ATTRIBUTE_GRAPH = 6, ATTRIBUTE_INTS = 8, ATTRIBUTE_TYPE = 20 };
 enum { TENSOR_DIMS = 1, TENSOR_DTYPE = 2, TENSOR_NAME = 8, TENSOR_DATA = 9 };
 enum { INFO_NAME = 1, INFO_TYPE = 2, TYPE_TENSOR = 1, TYPE_DTYPE = 1, TYPE_SHAPE = 2 };
 enum { SHAPE_DIM = 1, DIM_VALUE = 1 };
 
-enum attribute_type { IS_FLOAT = 1, IS_INT = 2, IS_STRING = 3, IS_INTS = 7 };
+enum attribute_type { IS_FLOAT = 1, IS_INT = 2, IS_STRING = 3, IS_GRAPH = 5, IS_INTS = 7 };
 
 static const uint64_t MAX_MODEL_BYTES = INT32_MAX;
 
@@ -36,20 +36,37 @@ static bool is_needed(const onnx_operation *operation) {
     return false;
 }
 
-static void mark_needed(onnx_model *m) {
-    for (onnx_wire *wire = m->first_wire; wire; wire = wire->next)
-        wire->needed = wire->is_output;
-    for (const onnx_operation *at = m->last; at; at = at->previous)
-        for (size_t i = 0; i < item_count(at->inputs) && is_needed(at); i++)
-            if (wire_of(items_of(at->inputs)[i]))
-                wire_of(items_of(at->inputs)[i])->needed = true;
+static void mark_wires(bl_value wires) {
+    for (size_t i = 0; i < item_count(wires); i++)
+        if (wire_of(items_of(wires)[i]))
+            wire_of(items_of(wires)[i])->needed = true;
 }
+
+static void mark_needed(const onnx_operation *last) {
+    for (const onnx_operation *at = last; at; at = at->previous) {
+        if (!is_needed(at))
+            continue;
+        mark_wires(at->inputs);
+        for (size_t i = 0; i < item_count(at->attributes); i++) {
+            const onnx_subgraph *inside = subgraph_of(items_of(at->attributes)[i]);
+            if (inside) {
+                mark_wires(inside->outputs);
+                mark_needed(inside->last);
+            }
+        }
+    }
+}
+
+static void put_subgraph(text *out, const char *name, const onnx_subgraph *inside);
 
 static void put_attribute(text *out, const char *name, bl_value value) {
     size_t start = out->length;
     enum attribute_type type = IS_INT;
     protobuf_text(out, ATTRIBUTE_NAME, name);
-    if (is_tuple(value)) {
+    if (subgraph_of(value)) {
+        type = IS_GRAPH;
+        put_subgraph(out, name, subgraph_of(value));
+    } else if (is_tuple(value)) {
         type = IS_INTS;
         for (size_t i = 0; i < item_count(value); i++)
             protobuf_int(out, ATTRIBUTE_INTS, bl_as_int(items_of(value)[i]));
@@ -102,6 +119,23 @@ static void put_signature(text *out, int field, const onnx_wire *wire) {
     protobuf_enclose(out, field, start, 0);
 }
 
+static void put_operations(text *out, const char *name, const onnx_operation *first) {
+    protobuf_text(out, GRAPH_NAME, name);
+    for (const onnx_operation *at = first; at; at = at->next)
+        if (is_needed(at))
+            put_operation(out, at);
+}
+
+static void put_subgraph(text *out, const char *name, const onnx_subgraph *inside) {
+    size_t start = out->length;
+    put_operations(out, name, inside->first);
+    for (size_t i = 0; i < item_count(inside->inputs); i++)
+        put_signature(out, GRAPH_INPUT, wire_of(items_of(inside->inputs)[i]));
+    for (size_t i = 0; i < item_count(inside->outputs); i++)
+        put_signature(out, GRAPH_OUTPUT, wire_of(items_of(inside->outputs)[i]));
+    protobuf_enclose(out, ATTRIBUTE_GRAPH, start, 0);
+}
+
 static bool is_stored(const onnx_wire *wire) {
     return wire->needed && !is_none(wire->elements);
 }
@@ -130,10 +164,7 @@ static uint64_t put_model(text *out, const onnx_model *m) {
     protobuf_text(out, MODEL_PRODUCER, "Batchlift");
     protobuf_text(out, MODEL_VERSION, bl_version());
     size_t start = out->length;
-    protobuf_text(out, GRAPH_NAME, "main");
-    for (const onnx_operation *at = m->first; at; at = at->next)
-        if (is_needed(at))
-            put_operation(out, at);
+    put_operations(out, "main", m->first);
     uint64_t pending = 0;
     for (const onnx_wire *wire = m->first_wire; wire; wire = wire->next) {
         if (wire->is_input || wire->is_output)
@@ -166,7 +197,9 @@ static bl_value write_model(const onnx_model *m, text *buffer, FILE *file) {
 }
 
 bl_value onnx_write(onnx_model *m, FILE *file) {
-    mark_needed(m);
+    for (onnx_wire *wire = m->first_wire; wire; wire = wire->next)
+        wire->needed = wire->is_output;
+    mark_needed(m->last);
     text buffer = {0};
     bl_value result = write_model(m, &buffer, file);
     text_free(&buffer);

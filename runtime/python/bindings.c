@@ -51,7 +51,7 @@ BINDING(hessian) {
 }
 
 BINDING(compile) {
-    return bl_compile(ARG(0), .cache_size = INT(1));
+    return bl_host_compile_(ARG(0), INT(1), ARG(2));
 }
 
 BINDING(plan_of) {

@@ -106,16 +106,6 @@ static bool outer_keeps_draws(void) {
     return false;
 }
 
-static void note_batch_size(int64_t size) {
-    recording_level *recording = current_recording();
-    for (int i = 0; recording && i < MOST_BATCH_SIZES && recording->batch_sizes[i] != size; i++) {
-        if (recording->batch_sizes[i] == 0) {
-            recording->batch_sizes[i] = size;
-            return;
-        }
-    }
-}
-
 static bl_value run_at_level(const batch_job *job, const group *g, attempt *run, bool keep_draws) {
     bool single = g && g->is_single;
     batch_level *self;

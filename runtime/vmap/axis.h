@@ -15,4 +15,7 @@ typedef struct named_axis {
 bl_value vmap_along(bl_value axis, bl_value f, bl_value in_dims, bl_randomness randomness,
                     bl_fallback fallback);
 
+/* (in_dims, out_dims) if `f` is a vmap without a named axis; else none. */
+bl_value unnamed_vmap_dims(bl_value f);
+
 #endif

@@ -142,6 +142,13 @@ bl_value vmap_along(bl_value axis, bl_value f, bl_value in_dims, bl_randomness r
                                      bl_int(fallback), axis});
 }
 
+bl_value unnamed_vmap_dims(bl_value f) {
+    bl_value state = function_state(f, run_vmap);
+    if (is_none(state) || !is_none(UNPACK(mapping, state).axis))
+        return BL_NONE;
+    return BL_TUPLE(UNPACK(mapping, state).in_dims, UNPACK(mapping, state).out_dims);
+}
+
 bl_value bl_vmap_with(bl_value f, const bl_vmap_options *given) {
     bl_vmap_options options;
     TRY(read_options("vmap", f, given, &options, sizeof options));

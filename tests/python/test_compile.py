@@ -121,13 +121,13 @@ def test_a_sum_of_negative_zeros_has_the_loops_sign(shape, reduce, dims):
 @pytest.mark.parametrize(
     ("reason", "call"),
     [
-        ("requires grad", lambda f: f(torch.ones(2, requires_grad=True))),
-        ("inside a transform", lambda f: bl.vmap(f)(torch.ones(2))),
+        ("gives views", lambda f: f(torch.ones(2, requires_grad=True))),
+        ("gives views", lambda f: bl.vmap(f)(torch.ones(2))),
         ("of the class object", lambda f: f(torch.ones(2), object())),
     ],
 )
 def test_it_says_once_when_it_runs_eagerly(reason, call):
-    compiled = bl.compile(lambda x, *_: x.sin())
+    compiled = bl.compile(lambda x, *_: x[None])
     with pytest.warns(UserWarning, match=reason) as seen:
         for _ in range(3):
             call(compiled)

@@ -40,7 +40,7 @@ def recurrent(w, x):
         return {"state": state, "time": carry["time"] + 1}, (state.sum() * x[1], None)
 
     start = {"state": torch.zeros_like(x), "time": 0}
-    last, (ys, _) = bl.scan(step, start, torch.arange(STEPS).double().sin()[:, None] * x)
+    last, (ys, _) = bl.scan(step, start, torch.arange(STEPS, dtype=x.dtype).sin()[:, None] * x)
     return last["state"].sum() + ys.square().mean()
 
 
@@ -76,7 +76,7 @@ def root_or_square(w, x):
 
 
 def three_ways(w, x):
-    branches = [lambda: (x * w[0]).sum(), lambda: x.prod(), lambda: w.trace()]
+    branches = [lambda: (x * w[0]).sum(), lambda: x[0] * x[1], lambda: w.trace()]
     return bl.switch((x > 0).sum() % 3, branches)
 
 

@@ -59,11 +59,9 @@ typedef struct lane_code {
     const double *constants;
 } lane_code;
 
-/* For a program that runs again on what it has stored. Every other time, its stores and the loads
- * of them change places. */
+/* For a program that stores over what it loads, and runs again on that. */
 typedef struct lane_repeats {
-    const lane_access *accesses; /* for those times */
-    size_t mask;                 /* the store that says whether a lane goes on */
+    size_t mask; /* the store that says whether a lane goes on */
     int64_t count;
 } lane_repeats;
 
@@ -75,7 +73,7 @@ typedef struct lane_run {
     int64_t tile_count, tiles_at_a_time;
     const lane_repeats *repeats; /* or NULL */
     _Atomic int64_t next_tile;
-    _Atomic bool failed;
+    _Atomic bool failed, is_unfinished;
 } lane_run;
 
 static inline int64_t lanes_in_tile(const lane_code *code) {

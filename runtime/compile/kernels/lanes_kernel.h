@@ -16,7 +16,6 @@ typedef struct stretch {
 typedef struct tile {
     stretch stretches[(size_t)MOST_LANE_BLOCKS * LANE_BLOCK_BYTES / sizeof(real)];
     int64_t stretch_count, lane_count, vector_count;
-    const lane_access *accesses;
 } tile;
 
 static void find_tile(const lane_code *code, int64_t index, tile *t) {
@@ -199,10 +198,10 @@ INLINE void run_instructions(lane_run *run, char *registers, const tile *t, size
                    *c = (rvec *)(registers + in->from[2] * size);
         switch (in->op) {
         case OP_LOAD:
-            load_lanes((real *)to, &t->accesses[in->from[0]], t);
+            load_lanes((real *)to, &run->accesses[in->from[0]], t);
             break;
         case OP_STORE:
-            store_lanes(&t->accesses[in->to], (const real *)a, t);
+            store_lanes(&run->accesses[in->to], (const real *)a, t);
             break;
         case OP_CONSTANT:
             EACH_VECTOR_ROLLED((real)code->constants[in->from[0]] - zero);
@@ -256,23 +255,25 @@ static void run_on_tile(lane_run *run, char *registers, const tile *t, size_t be
     run_instructions(run, registers, t, begin, end, false);
 }
 
-static void repeat_on_tile(lane_run *run, char *registers, tile *t) {
-    const lane_code *code = run->code;
-    const lane_access *forth = run->accesses, *back = run->repeats->accesses;
-    rvec spare[MOST_LANE_BLOCKS * BLOCK];
-    t->accesses = back;
-    for (int64_t done = 0; done < run->repeats->count; done++) {
-        load_lanes((real *)spare, &t->accesses[run->repeats->mask], t);
-        if (!has_nonzero((const real *)spare, t->lane_count))
-            break;
-        t->accesses = done % 2 ? back : forth;
-        run_on_tile(run, registers, t, code->setup_end, code->length);
+static bool goes_on(const lane_access *mask, const tile *t) {
+    int64_t stride = mask->strides[LANE_AXES - 1];
+    for (const stretch *s = t->stretches; s < t->stretches + t->stretch_count; s++) {
+        const char *flags = mask->data + offset_of(mask, s);
+        for (int64_t i = 0; i < s->count; i++)
+            if (flags[i * stride])
+                return true;
     }
-    for (size_t i = code->setup_end; i < code->length && t->accesses == forth; i++) {
-        if (code->instructions[i].op == OP_STORE) {
-            load_lanes((real *)spare, &forth[code->instructions[i].to], t);
-            store_lanes(&back[code->instructions[i].to], (const real *)spare, t);
+    return false;
+}
+
+static void repeat_on_tile(lane_run *run, char *registers, const tile *t) {
+    const lane_access *mask = &run->accesses[run->repeats->mask];
+    for (int64_t done = 0; goes_on(mask, t); done++) {
+        if (done == run->repeats->count) {
+            run->is_unfinished = true;
+            return;
         }
+        run_on_tile(run, registers, t, run->code->setup_end, run->code->length);
     }
 }
 
@@ -282,7 +283,6 @@ void RUN_LANES(int64_t worker, int64_t end, void *context) {
     lane_run *run = context;
     const lane_code *code = run->code;
     tile t;
-    t.accesses = run->accesses;
     if (worker < 0) {
         t.stretches[0] = (stretch){.count = 1};
         t.stretch_count = t.lane_count = t.vector_count = 1;

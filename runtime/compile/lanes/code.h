@@ -71,8 +71,8 @@ lane_program *lane_program_of(bl_value object);
 bl_value lane_function(bl_value program);
 const lane_program *lane_program_in(bl_value function);
 
-/* Runs it up to `count` times on each tile, while the output at `mask` is true there. Each output
- * replaces its tensor in `targets`, whose memory the inputs may show. Returns none or an error. */
+/* Runs it up to `count` times on each tile, while the output at `mask` is true there. The outputs
+ * go to `targets`, which may be among the inputs. Gives whether the mask is still true anywhere. */
 bl_value lane_repeat(const lane_program *p, bl_value inputs, bl_value targets, size_t mask,
                      int64_t count);
 

@@ -202,13 +202,17 @@ static int64_t scalar_index(const region *r, const lane_value *value, int64_t of
     }
 }
 
-/* Loads go past the views that keep their source's first element, so that equal ones are found. */
-static const graph_value *behind_views(const region *r, const graph_value *value) {
+/* Loads go past views, so that equal ones are found and a program has few inputs. */
+static const graph_value *behind_views(const region *r, const graph_value *value, int64_t *offset) {
     while (value->node && value->node->is_view) {
-        const lowering_rule *rule = lowering_rule_of(value->node->op);
-        if (!rule || !rule->any_size || rule->view)
+        const graph_node *node = value->node;
+        const lowering_rule *rule = lowering_rule_of(node->op);
+        if (!rule || !rule->any_size || op_is(node->op, COUNTS_IN_MEMORY) ||
+            bl_rank(node->args[0]) >= STEP_RANK - 2)
             break;
-        value = graph_value_of(r->g, value->node->args[0]);
+        if (rule->view)
+            *offset += rule->view(NULL, lane_operand(r, node->args[0]), node->args + 1).offset;
+        value = graph_value_of(r->g, node->args[0]);
     }
     return value;
 }
@@ -250,9 +254,11 @@ scalar *lane_read(region *r, const lane_space *space, strided x) {
     if (value->scalars ? memcmp(place.strides, value->strides, sizeof place.strides) != 0
                        : !can_load(r, space, &x, &place))
         return NULL;
-    place.value = behind_views(r, place.value);
+    int64_t start = 0;
+    if (!value->scalars)
+        place.value = behind_views(r, place.value, &start);
     for (int64_t i = 0; i < space->count; i++) {
-        place.offset = offset_at(r, space, &x, i);
+        place.offset = start + offset_at(r, space, &x, i);
         int64_t index = value->scalars ? scalar_index(r, value, place.offset) : 0;
         if (index < 0)
             return NULL;

@@ -58,15 +58,19 @@ static ptrdiff_t result_behind(const graph *g, const graph_node *program, bl_val
                                                                               : -1;
 }
 
-/* Whether each lane has one example to itself. */
-static bool owns_examples(const graph *g, const lane_program *p, const bool *from_state) {
+/* Whether each lane has one example to itself, and may store over the state. It then loads the
+ * state itself, and no view of it, so an element is loaded once: before the `where` that keeps it.
+ */
+static bool works_in_place(const graph *g, const lane_program *p, const bool *from_state) {
     const int64_t *axes = p->code.axes;
-    bool owns = axes[0] * axes[1] * axes[2] == bl_numel(bl_at(bl_tree_leaves(g->outputs), 0));
-    for (const struct lane_port *port = p->ports; port < p->ports + p->port_count; port++)
-        for (int a = 0; a < LANE_AXES; a++)
-            owns &= axes[a] == 1 || port->strides[a] != 0 ||
-                    !from_state[graph_value_of(g, p->tensors[port->tensor].ref)->id];
-    return owns;
+    bool works = axes[0] * axes[1] * axes[2] == bl_numel(bl_at(bl_tree_leaves(g->outputs), 0));
+    for (const struct lane_port *port = p->ports; port < p->ports + p->port_count; port++) {
+        const graph_value *value = graph_value_of(g, p->tensors[port->tensor].ref);
+        for (int a = 0; a < LANE_AXES && from_state[value->id]; a++)
+            works &= (axes[a] == 1 || port->strides[a] != 0) &&
+                     (port->tensor >= p->input_count || value->origin == FROM_INPUT);
+    }
+    return works;
 }
 
 static bl_value repeater_new(bl_value step, bl_value args) {
@@ -84,7 +88,7 @@ static bl_value repeater_new(bl_value step, bl_value args) {
     ptrdiff_t position = find_program(g, item_count(outputs), from_state);
     const graph_node *node = position >= 0 ? g->nodes[position] : NULL;
     if (!node || item_count(node->results) > item_count(outputs) ||
-        !owns_examples(g, lane_program_in(node->args[1]), from_state))
+        !works_in_place(g, lane_program_in(node->args[1]), from_state))
         return BL_NONE;
     for (size_t i = 0; i < item_count(outputs); i++) {
         if (is_none(items_of(outputs)[i]))

@@ -13,7 +13,7 @@
 bl_value repeater_for(bl_value cache, bl_value step, bl_value args);
 
 /* Overwrites the state with that after `*count` steps, or fewer, which it then leaves in `*count`.
- * Returns none or an error. */
+ * Gives whether any example has yet to finish. */
 bl_value repeater_run(bl_value repeater, bl_value args, int64_t *count);
 
 #endif

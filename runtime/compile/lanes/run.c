@@ -100,33 +100,38 @@ static bl_value run_tiles(const lane_program *p, const lane_access *accesses,
         shim_parallel(workers, work, &run);
     else
         work(0, 1, &run);
-    return run.failed ? fail("a factorisation has failed") : BL_NONE;
+    return run.failed ? fail("a factorisation has failed") : bl_bool(run.is_unfinished);
 }
 
-/* Gives the tuple of the program's tensors, with new ones for its outputs, and fills in `found`. */
-static bl_value find_tensors(const lane_program *p, bl_value inputs, found_tensor *found) {
+/* Gives the tuple of the outputs: `targets`, or if that is none, new tensors. */
+static bl_value find_tensors(const lane_program *p, bl_value inputs, bl_value targets,
+                             lane_access *accesses) {
     TRY(inputs);
+    TRY(targets);
     bl_value *tensors = scratch(p->tensor_count, sizeof *tensors);
-    if (!tensors || !found)
+    found_tensor *found = scratch(p->tensor_count, sizeof *found);
+    if (!tensors || !found || !accesses)
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < p->tensor_count; i++) {
         TRY(tensors[i] = i < p->input_count ? as_expected(items_of(inputs)[i], &p->tensors[i])
-                                            : new_tensor(&p->tensors[i]));
+                         : is_none(targets) ? new_tensor(&p->tensors[i])
+                                            : bl_at(targets, i - p->input_count));
         found[i] = (found_tensor){NULL, (int64_t)dtype_size(tensors[i]), element_of(tensors[i])};
         if (!shim_const_data(tensor_of(tensors[i]), (const void **)&found[i].data))
             return fail_from_shim();
     }
-    return bl_tuple(p->tensor_count, tensors);
+    return find_accesses(p, found, accesses)
+               ? bl_tuple(p->tensor_count - p->input_count, tensors + p->input_count)
+               : OUT_OF_MEMORY;
 }
 
 static bl_value run_program(bl_value object, bl_value inputs) {
     const lane_program *p = lane_program_of(object);
-    found_tensor *found = scratch(p->tensor_count, sizeof *found);
     lane_access *accesses = scratch(p->port_count, sizeof *accesses);
-    bl_value tensors = accesses ? find_tensors(p, inputs, found) : OUT_OF_MEMORY;
-    TRY(tensors);
-    TRY(find_accesses(p, found, accesses) ? run_tiles(p, accesses, NULL) : OUT_OF_MEMORY);
-    return bl_tuple(p->tensor_count - p->input_count, items_of(tensors) + p->input_count);
+    bl_value outputs = find_tensors(p, inputs, BL_NONE, accesses);
+    TRY(outputs);
+    TRY(run_tiles(p, accesses, NULL));
+    return outputs;
 }
 
 bl_value lane_function(bl_value program) {
@@ -139,27 +144,10 @@ const lane_program *lane_program_in(bl_value function) {
 
 bl_value lane_repeat(const lane_program *p, bl_value inputs, bl_value targets, size_t mask,
                      int64_t count) {
-    TRY(targets);
-    found_tensor *found = scratch(p->tensor_count, sizeof *found);
-    lane_access *forth = scratch(2 * p->port_count, sizeof *forth);
-    bl_value tensors = forth ? find_tensors(p, inputs, found) : OUT_OF_MEMORY;
-    TRY(tensors);
-    if (!find_accesses(p, found, forth))
-        return OUT_OF_MEMORY;
-    lane_access *back = memcpy(forth + p->port_count, forth, p->port_count * sizeof *forth);
-    lane_repeats repeats = {back, .count = count};
-    for (size_t t = 0; t < item_count(targets); t++) {
-        char *own, *spare = found[p->input_count + t].data;
-        if (!shim_const_data(tensor_of(items_of(targets)[t]), (const void **)&own))
-            return fail_from_shim();
-        for (size_t i = 0; i < p->port_count; i++) {
-            size_t tensor = p->ports[i].tensor;
-            if (share_memory(items_of(tensors)[tensor], items_of(targets)[t]))
-                back[i].data = spare + (forth[i].data - own);
-            if (tensor == p->input_count + t)
-                back[i].data = own + (forth[i].data - spare);
-            repeats.mask = tensor == p->input_count + mask ? i : repeats.mask;
-        }
-    }
-    return run_tiles(p, forth, &repeats);
+    lane_access *accesses = scratch(p->port_count, sizeof *accesses);
+    TRY(find_tensors(p, inputs, targets, accesses));
+    lane_repeats repeats = {.count = count};
+    while (p->ports[repeats.mask].tensor != p->input_count + mask)
+        repeats.mask++;
+    return run_tiles(p, accesses, &repeats);
 }

@@ -11,8 +11,10 @@ from torch.compiler import is_dynamo_compiling
 
 from . import _native
 from ._bridge import Bridge, LastingBridge
+from ._indexing import traceable
 from ._settings import integer
 from ._surroundings import Watched, is_recording
+from ._transformed import Transformed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,7 +55,12 @@ class Compiled(Generic[P, R]):
         # The garbage collector cannot see through the library's function, so a strong reference
         # from there would never free a model that holds its own compiled method.
         this = weakref.proxy(self)
-        self._handle = _native.functions["compile"](lambda *args: this._run(*args), cache_size)
+        run = traceable(lambda *args: this._run(*args))
+        self._handle = _native.functions["compile"](run, cache_size, self._vmap_dims())
+
+    def _vmap_dims(self) -> Any:
+        dims = self._func.unnamed_vmap_dims() if isinstance(self._func, Transformed) else None
+        return dims and ((self._arguments.lower(dims[0]),), self._results.lower(dims[1]))
 
     def _lower(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
         return self._watched.labelled(self._arguments.lower((args, kwargs)))

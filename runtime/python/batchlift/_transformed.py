@@ -33,6 +33,10 @@ class Transformed:
         callback = bridge.callback(keeping_subclasses(self._func, args), **kwargs)
         return bridge.call(self._binding, callback, *self._options)(*args)
 
+    def unnamed_vmap_dims(self) -> tuple[Any, ...] | None:
+        """(in_dims, out_dims), if this is a vmap whose examples cannot see one another."""
+        return self._options[:2] if self._binding == "vmap" and self._options[5] is None else None
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
