@@ -81,6 +81,7 @@ runtime_sources = files(
     'compile/steps.c',
     'compile/strided.c',
     'compile/transformed.c',
+    'compile/widen.c',
     'compile/writes.c',
     'control/branch.c',
     'control/control.c',

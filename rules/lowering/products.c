@@ -12,13 +12,20 @@ enum { LARGE_SIDE = 768 };
  * elements. Past that, libtorch's tiled kernel saves more than it costs. */
 enum { SCORES_PER_ELEMENT = 4 };
 
+/* Maps have no float64, so nothing may be added, and no side may be 1 or repeat its elements. */
+static bool is_float64_product(const lowering *l, const strided *a, const strided *b) {
+    return dtype_code(result_ref(l, 0)) == dtype_code(BL_FLOAT64) &&
+           l->node->op->param_count == 2 && a->sizes[a->rank - 1] > 1 && a->strides[a->rank - 2] &&
+           a->strides[a->rank - 1] && b->strides[b->rank - 2] && b->strides[b->rank - 1];
+}
+
 static bool suits_kernel(const lowering *l, const strided *a, const strided *b) {
     int64_t rows = a->sizes[a->rank - 2], depth = a->sizes[a->rank - 1];
     int64_t columns = b->sizes[b->rank - 1];
     if (rows == 1 || columns == 1)
         return takes_floats(l) &&
                sums_accurately(l->plan, rows == 1 ? b : a, 1U << (a->rank - (rows == 1 ? 2 : 1)));
-    return takes_floats(l) && !(l->plan->uses_blas && depth > 1) &&
+    return (takes_floats(l) || is_float64_product(l, a, b)) && !(l->plan->uses_blas && depth > 1) &&
            (rows < LARGE_SIDE || depth < LARGE_SIDE || columns < LARGE_SIDE);
 }
 

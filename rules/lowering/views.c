@@ -100,9 +100,14 @@ static bool lower_conversion(lowering *l) {
     if (x.rank > shape.rank || pinned)
         return false;
     if (dtype_code(from) != dtype_code(to)) {
-        if (!is_float_or_bool(from) || !is_float_or_bool(to))
+        if (!(is_float_or_bool(from) || is_bfloat16(from)) ||
+            !(is_float_or_bool(to) || is_bfloat16(to)))
             return false;
-        x = add_formula(l->plan, bl_dtype_of(to), is_floating(to) ? "a" : "a != 0", 1, &x);
+        x = add_formula(l->plan, bl_dtype_of(to),
+                        is_bfloat16(to)   ? "bfloat16(a)"
+                        : is_floating(to) ? "a"
+                                          : "a != 0",
+                        1, &x);
     }
     return set_result(l, 0, view_expanded(x, &shape));
 }
@@ -191,11 +196,11 @@ static const lowering_entry table[] = {
     {"as_strided",        VIEW(strides_over)},
 
     {"full",              {lower_full}},
-    {"_to_copy",          {lower_conversion, "self"}},
-    {"copy",              {lower_conversion, "src"}},
-    {"fill.Tensor",       {lower_conversion, "value"}},
-    {"cat",               {lower_join}},
-    {"stack",             {lower_join}},
+    {"_to_copy",          {lower_conversion, "self", .moves = true}},
+    {"copy",              {lower_conversion, "src", .moves = true}},
+    {"fill.Tensor",       {lower_conversion, "value", .moves = true}},
+    {"cat",               {lower_join, .moves = true}},
+    {"stack",             {lower_join, .moves = true}},
     {"select_scatter",    SCATTER(selection_of)},
     {"slice_scatter",     SCATTER(slice_of)},
     {"diagonal_scatter",  SCATTER(diagonal_of)},

@@ -42,6 +42,7 @@ static int parse_factor(parser *p) {
                      {"log(", OP_LOG},
                      {"tanh(", OP_TANH},
                      {"erf(", OP_ERF},
+                     {"bfloat16(", OP_TO_BFLOAT16}, /* for maps only */
                      {"max(", OP_MAX},
                      {"min(", OP_MIN},
                      {"where(", OP_WHERE},

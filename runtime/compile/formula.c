@@ -58,10 +58,12 @@ void add_fill(plan *p, const strided *x, double value) {
 
 /* A step over `shape` whose result lacks the dims in `over`. Sets `*result` to that. */
 static step reducing_step(plan *p, step_kind kind, strided shape, unsigned over, strided *result) {
+    int dtype = p->failed ? dtype_code(BL_FLOAT32) : p->buffers[shape.buffer].dtype;
     step s = step_over(kind, &shape);
     for (int d = 0; d < shape.rank; d++)
         shape.sizes[d] = over >> d & 1 ? 1 : shape.sizes[d];
-    *result = add_tensor(p, dtype_code(BL_FLOAT32), shape.rank, shape.sizes);
+    *result = add_tensor(p, kind == STEP_PRODUCT ? dtype : dtype_code(BL_FLOAT32), shape.rank,
+                         shape.sizes);
     add_operand(&s, result);
     return s;
 }

@@ -15,6 +15,14 @@ typedef struct lowering {
     strided *tensors; /* where each value is, by id */
 } lowering;
 
+static inline bool is_bfloat16(bl_value ref) {
+    return is_tensor(ref) && dtype_code(ref) == dtype_code(BL_BFLOAT16);
+}
+
+/* widen.c: has the kernels compute ops on bfloat16. Returns none, or an error, after which the
+ * graph can only be freed. */
+bl_value widen_bfloat16(graph *g);
+
 typedef struct lowering_rule {
     /* Optional. Gives false to decline. It may have added steps by then, which nothing will read.
      */
@@ -25,6 +33,7 @@ typedef struct lowering_rule {
     strided (*view)(plan *p, strided x, const bl_value *args);
     /* It adds no step, so it also takes tensors that have no elements or very many dims. */
     bool any_size;
+    bool moves; /* it only copies or converts elements */
     /* For an op that gives `self` with a part replaced (writes.c): the op that does so in place, to
      * `view` of it if that is set, and one that fails if that would, and only reads. */
     const char *in_place, *check;

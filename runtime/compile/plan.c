@@ -106,6 +106,7 @@ bl_value plan_new(bl_value recorded) {
     p->uses_blas = uses_blas;
     p->why_unrolled = value_retain(g->why_unrolled);
     TRY(find_lane_regions(g, p->kernels));
+    TRY(widen_bfloat16(g));
     for (size_t i = 0; i < g->node_count; i++)
         p->draws |= g->nodes[i]->draws;
     for (size_t i = 0; p->draws && !g->nodes[i]->draws; i++)
@@ -135,9 +136,9 @@ static void put_buffers(text *out, const plan *p, const step *s, bool results) {
 
 static void put_step(text *out, const plan *p, const step *s) {
     static const char *const kinds[] = {"map", "product", "max_pool", "unpool"};
-    static const char *const opcodes[] = {"",     "",    "neg", "abs", "sqrt", "exp",  "log",
-                                          "tanh", "erf", "+",   "-",   "*",    "/",    "max",
-                                          "min",  "<",   "<=",  "==",  "!=",   "where"};
+    static const char *const opcodes[] = {"",    "",     "neg", "abs", "round", "sqrt", "exp",
+                                          "log", "tanh", "erf", "+",   "-",     "*",    "/",
+                                          "max", "min",  "<",   "<=",  "==",    "!=",   "where"};
     text_add(out, s->blocks ? "\n  " : "\n");
     put_buffers(out, p, s, true);
     text_add(out, " = %s%s(", s->call ? "call " : "",

@@ -150,10 +150,12 @@ static void run_kernel(const replay *run, const step *s, int64_t block, int64_t 
         if (worker && p->buffers[x->buffer].storage == IN_BLOCK)
             work.data[i] += (size_t)worker * p->block_bytes;
     }
+    bool is_double = s->kind == STEP_PRODUCT && s->operands[0].width == sizeof(double);
+    kernel chosen = is_double ? p->kernels->run_product_double : p->kernels->run[s->kind];
     if (s->threaded && s->items)
-        shim_parallel(s->items, p->kernels->run[s->kind], &work);
+        shim_parallel(s->items, chosen, &work);
     else if (s->items)
-        p->kernels->run[s->kind](0, s->items, &work);
+        chosen(0, s->items, &work);
 }
 
 typedef struct stage_run {

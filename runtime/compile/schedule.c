@@ -109,7 +109,9 @@ static void schedule_product(const plan *p, step *s, int threads) {
     class_sizes(s, sizes);
     int64_t rows = sizes[ROW_LOOPS], grain = s->accumulates ? overlapping_rows(s) : 8;
     s->threaded = step_size(s) >= THREADED_PRODUCT;
-    s->tile_columns = s->accumulates ? sizes[COLUMN_LOOPS] : p->kernels->panel;
+    s->tile_columns = s->accumulates
+                          ? sizes[COLUMN_LOOPS]
+                          : p->kernels->panel * (int)sizeof(float) / s->operands[0].width;
     int64_t others = sizes[BATCH_LOOPS] * ceiling(sizes[COLUMN_LOOPS], s->tile_columns);
     int64_t down = ceiling(rows, PRODUCT_ROWS);
     if (s->threaded && (down > 1 || (others % threads && others < 8 * threads)))

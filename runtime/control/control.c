@@ -27,7 +27,7 @@ static bl_value as_mask(bl_value predicate, const char *name) {
         bl_numel(predicate) != 1)
         return fail("%s must be a bool, or a bool tensor of one element, not %s", name,
                     describe(predicate));
-    return bl_any(predicate);
+    return bl_clone(bl_reshape(predicate, BL_EMPTY));
 }
 
 /* An integer or a 0-dim tensor from 0 to `most`. */

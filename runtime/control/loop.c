@@ -98,7 +98,8 @@ static bl_value title_of(const loop *self, bool has_mask) {
         return bl_string("a check that a while_loop has finished");
     if (!has_mask)
         return format_string("scan of %" PRId64 " steps, with %zu ops", self->length, nodes);
-    return format_string("%s, with %zu ops", self->length == 1 ? "branch" : "while_loop", nodes);
+    return format_string("%s, with %zu ops%s", self->length == 1 ? "branch" : "while_loop", nodes,
+                         self->is_merged ? " that cannot fail" : "");
 }
 
 static bl_value add_node(const loop *self, bl_value state) {

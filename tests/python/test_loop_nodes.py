@@ -167,6 +167,7 @@ def test_tiles_stop_by_themselves(dtype, bound, shape):
         rate = torch.tensor(seed // 2, dtype=dtype)
         assert_close(compiled(cs, rate), f(cs, rate), equal_nan=True, rtol=0, atol=0)
     assert counted.calls == 1
+    assert "that cannot fail" in compiled.plan(cs, rate)
 
 
 def test_a_branch_that_nobody_takes_cannot_fail():

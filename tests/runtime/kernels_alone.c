@@ -158,11 +158,17 @@ static bool matches(trial *t, double relative, double absolute) {
 
 enum { ALL_LOOPS = 7, NO_ROWS = 5, NO_COLUMNS = 3 };
 
+static double with_eight_bits(double x) {
+    int exponent = isfinite(x) && fabs(x) >= FLT_MIN ? ilogb(x) : FLT_MIN_EXP - 1;
+    return (float)ldexp(nearbyint(ldexp(x, 7 - exponent)), exponent - 7);
+}
+
 static double computed(opcode op, double a, double b, double c) {
     bool unordered = isnan(a) || isnan(b);
     const double results[] = {
         [OP_NEGATE] = -a,
         [OP_ABS] = fabs(a),
+        [OP_TO_BFLOAT16] = with_eight_bits(a),
         [OP_SQRT] = sqrt(a),
         [OP_EXP] = exp(a),
         [OP_LOG] = log(a),

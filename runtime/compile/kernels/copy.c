@@ -10,6 +10,7 @@ const kernels VARIANT(kernels) = {
      [STEP_MAX_POOL] = VARIANT(run_max_pool),
      [STEP_UNPOOL] = VARIANT(run_unpool)},
     {VARIANT(run_lanes_float), VARIANT(run_lanes_double)},
+    VARIANT(run_product_double),
 };
 
 /* Interleaving a square's two halves, once for each bit of its size, transposes it. */

@@ -20,12 +20,13 @@ typedef enum step_kind {
     STEP_CALL      /* one of libtorch's ops */
 } step_kind;
 
-/* All compute in float32. A bool is 0 or 1. */
+/* Maps compute in float32. An operand of one byte is a bool, 0 or 1, and one of two a bfloat16. */
 typedef enum opcode {
     OP_LOAD,
     OP_CONSTANT,
     OP_NEGATE,
     OP_ABS,
+    OP_TO_BFLOAT16, /* rounds */
     OP_SQRT,
     OP_EXP,
     OP_LOG,
@@ -113,6 +114,7 @@ typedef struct kernels {
     kernel run[STEP_CALL];
     kernel run_lanes[2]; /* in float32 and float64: item -1 is a lane_run's uniform part, and the
                             others its workers */
+    kernel run_product_double;
 } kernels;
 
 /* The sets that this processor can run, the best first; NULL past the last. */

@@ -26,6 +26,35 @@ INLINE vec truth(ivec mask) {
     return (vec)(mask & (ivec)splat(1));
 }
 
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+/* To the nearest, and of two the even one. */
+INLINE vec to_bfloat16(vec x) {
+    uvec word = (uvec)x;
+    return choose(x == x, (vec)((word + 0x7fff + (word >> 16 & 1)) & 0xffff0000), splat(NAN));
+}
+
+INLINE void load_bfloat16(float *to, const uint16_t *from, int64_t stride, int64_t count) {
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    int64_t i = 0;
+    for (; stride == 1 && i + LANES <= count; i += LANES)
+        store(to + i, (vec)(__builtin_convertvector(*(const halves *)(from + i), uvec) << 16));
+    for (; i < count; i++)
+        memcpy(to + i, &(uint32_t){(uint32_t)from[i * stride] << 16}, sizeof *to);
+}
+
+INLINE void store_bfloat16(uint16_t *to, int64_t stride, const float *from, bool pace,
+                           int64_t count) {
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    int64_t i = 0;
+    for (; stride == 1 && pace && i + LANES <= count; i += LANES)
+        *(halves *)(to + i) = __builtin_convertvector((uvec)load(from + i) >> 16, halves);
+    for (uint32_t word; i < count; i++) {
+        memcpy(&word, from + i * pace, sizeof word);
+        to[i * stride] = (uint16_t)(word >> 16);
+    }
+}
+
 static void run_instruction(const instruction *in, const source *sources, float *to,
                             int64_t count) {
     source x = sources[in->from[0]], y = sources[in->from[1]], z = sources[in->from[2]];
@@ -40,6 +69,7 @@ static void run_instruction(const instruction *in, const source *sources, float 
     switch (in->op) {
         CASE(OP_NEGATE, -A);
         CASE(OP_ABS, vec_abs(A));
+        CASE(OP_TO_BFLOAT16, to_bfloat16(A));
         CASE(OP_SQRT, vec_sqrt(A));
         CASE(OP_EXP, vec_exp(A));
         CASE(OP_LOG, vec_log(A));
@@ -82,7 +112,10 @@ static source load_patch(const tile *t, const patch *p, int width, float *room) 
                             p->column_stride, t->rows, t->columns);
         return (source){room, LANES};
     }
-    for (int64_t r = 0; r < t->rows; r++) {
+    for (int64_t r = 0; width == sizeof(uint16_t) && r < t->rows; r++)
+        load_bfloat16(room + r * t->columns, (const uint16_t *)p->data + r * p->row_stride,
+                      p->column_stride, t->columns);
+    for (int64_t r = 0; width == 1 && r < t->rows; r++) {
         const char *restrict flags = p->data + r * p->row_stride;
         float *restrict row = room + r * t->columns;
         for (int64_t c = 0; c < t->columns; c++)
@@ -155,6 +188,10 @@ static void store_tile(const step *s, const tile *t, const float *from, int64_t 
             for (int64_t c = 0; c < t->columns; c++)
                 p->data[r * p->row_stride + c * p->column_stride] =
                     (char)(from[r * pitch + c * pace] != 0);
+    } else if (s->operands[0].width == sizeof(uint16_t)) {
+        for (int64_t r = 0; r < t->rows; r++)
+            store_bfloat16((uint16_t *)p->data + r * p->row_stride, p->column_stride,
+                           from + r * pitch, pace, t->columns);
     } else if (s->streams && is_flat(t, p) && is_aligned(to) && (!pace || pitch == t->columns)) {
         for (int64_t i = 0; i < t->rows * t->columns; i += LANES)
             stream(to + i, load(from + i * pace));

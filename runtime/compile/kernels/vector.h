@@ -35,10 +35,12 @@ enum { LANES = 4, PANEL_VECTORS = 2 };
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float aliasing_float __attribute__((may_alias));      /* it may be half of a double */
 typedef int32_t ivec __attribute__((vector_size(4 * LANES))); /* a comparison gives 0 or -1 */
 
 void VARIANT(run_map)(int64_t begin, int64_t end, void *run);
 void VARIANT(run_product)(int64_t begin, int64_t end, void *run);
+void VARIANT(run_product_double)(int64_t begin, int64_t end, void *run);
 void VARIANT(run_max_pool)(int64_t begin, int64_t end, void *run);
 void VARIANT(run_lanes_float)(int64_t worker, int64_t end, void *context);
 void VARIANT(run_lanes_double)(int64_t worker, int64_t end, void *context);
@@ -85,7 +87,8 @@ INLINE vec load_some(const float *from, int64_t count) {
 #else
     if (count == LANES)
         return load(from);
-    return (vec){from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0};
+    const aliasing_float *x = from;
+    return (vec){x[0], count > 1 ? x[1] : 0, count > 2 ? x[2] : 0};
 #endif
 }
 
@@ -97,7 +100,7 @@ INLINE void store_some(float *to, vec x, int64_t count) {
         store(to, x);
         return;
     }
-    UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) to[i] = x[i];
+    UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count)((aliasing_float *)to)[i] = x[i];
 #endif
 }
 

@@ -6,21 +6,34 @@
  */
 #include "compile/kernels/vector.h"
 
+/* The including file defines `real`, its vector `rvec`, and a copy_reals like copy_block. */
+enum { WIDTH = sizeof(rvec) / sizeof(real), FLOATS = LANES / WIDTH };
+
+INLINE rvec splat_reals(real x) {
+    return x - (rvec){0};
+}
+
+#define load_reals(from) ((rvec)load((const float *)(from)))
+#define store_reals(to, x) store((float *)(to), (vec)(x))
+#define stream_reals(to, x) stream((float *)(to), (vec)(x))
+#define load_some_reals(from, count) ((rvec)load_some((const float *)(from), (count) * FLOATS))
+#define store_some_reals(to, x, count) store_some((float *)(to), (vec)(x), (count) * FLOATS)
+
 enum { RESULT, LEFT, RIGHT };
-enum { PANEL = PANEL_VECTORS * LANES, MOST_ROWS = 8 };
+enum { PANEL = PANEL_VECTORS * WIDTH, MOST_ROWS = 8 };
 
 /* One panel of columns times one run of terms, for a block of rows. */
 typedef struct block {
     const step *step;
-    float *result;
-    const float *left, *right;
+    real *result;
+    const real *left, *right;
     int64_t rows, columns, depth;
     bool adds, streams;
     bool adjacent[PANEL_VECTORS]; /* whether a vector's columns are neighbours in the result */
     int64_t result_rows[PRODUCT_ROWS], left_rows[PRODUCT_ROWS + MOST_ROWS];
     int64_t result_columns[PANEL], right_columns[PANEL];
     int64_t left_terms[PRODUCT_DEPTH], right_terms[PRODUCT_DEPTH];
-    vec panel[PRODUCT_DEPTH * PANEL_VECTORS];
+    rvec panel[PRODUCT_DEPTH * PANEL_VECTORS];
 } block;
 
 static int first_loop(const step *s, int class) {
@@ -63,14 +76,14 @@ static int64_t run_length(const int64_t *offsets, int64_t count, int64_t pace) {
 
 static void pack_panel(block *b, int vectors) {
     const int64_t *terms = b->right_terms, *columns = b->right_columns;
-    int64_t pitch = (int64_t)vectors * LANES, pace = b->depth > 1 ? terms[1] - terms[0] : 0;
+    int64_t pitch = (int64_t)vectors * WIDTH, pace = b->depth > 1 ? terms[1] - terms[0] : 0;
     int64_t gap = b->columns > 1 ? columns[1] - columns[0] : 1;
-    float *panel = (float *)b->panel;
+    real *panel = (real *)b->panel;
     for (int64_t k = 0; b->columns < pitch && k < b->depth; k++)
-        b->panel[k * vectors + vectors - 1] = splat(0);
+        b->panel[k * vectors + vectors - 1] = splat_reals(0);
     if (run_length(columns, b->columns, gap) < b->columns) {
         for (int64_t c = 0, count = b->columns, depth = b->depth; c < count; c++) {
-            const float *column = b->right + columns[c];
+            const real *column = b->right + columns[c];
             _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
                 panel[k * pitch + c] = column[terms[k]];
             }
@@ -79,21 +92,21 @@ static void pack_panel(block *b, int vectors) {
     }
     for (int64_t k = 0, length; k < b->depth; k += length) {
         length = run_length(terms + k, b->depth - k, pace);
-        VARIANT(copy_block)(panel + k * pitch, pitch, b->right + terms[k] + columns[0], pace, gap,
-                            length, b->columns);
+        copy_reals(panel + k * pitch, pitch, b->right + terms[k] + columns[0], pace, gap, length,
+                   b->columns);
     }
 }
 
-static void store_ragged(const block *b, const vec *sums, int vectors, int64_t row, int64_t rows) {
+static void store_ragged(const block *b, const rvec *sums, int vectors, int64_t row, int64_t rows) {
     for (int64_t r = 0; r < rows; r++) {
-        float *line = b->result + b->result_rows[row + r];
+        real *line = b->result + b->result_rows[row + r];
         for (int v = 0; v < vectors; v++) {
-            const int64_t *columns = b->result_columns + (ptrdiff_t)v * LANES;
-            int64_t count = least(b->columns - (int64_t)v * LANES, LANES);
-            vec sum = sums[r * vectors + v];
-            float *to = line + columns[0];
+            const int64_t *columns = b->result_columns + (ptrdiff_t)v * WIDTH;
+            int64_t count = least(b->columns - (int64_t)v * WIDTH, WIDTH);
+            rvec sum = sums[r * vectors + v];
+            real *to = line + columns[0];
             if (b->adjacent[v])
-                store_some(to, b->adds ? sum + load_some(to, count) : sum, count);
+                store_some_reals(to, b->adds ? sum + load_some_reals(to, count) : sum, count);
             for (int64_t c = 0; !b->adjacent[v] && c < count; c++)
                 line[columns[c]] = b->adds ? line[columns[c]] + sum[c] : sum[c];
         }
@@ -102,20 +115,20 @@ static void store_ragged(const block *b, const vec *sums, int vectors, int64_t r
 
 /* `rows` times `vectors` sums stay in registers. */
 INLINE void multiply_block(const block *b, const int rows, const int vectors) {
-    bool whole = b->columns == (int64_t)vectors * LANES;
+    bool whole = b->columns == (int64_t)vectors * WIDTH;
     for (int v = 0; v < vectors; v++)
         whole &= b->adjacent[v];
     for (int64_t row = 0; row < b->rows; row += rows) {
-        const float *lines[MOST_ROWS];
-        vec sums[MOST_ROWS * PANEL_VECTORS];
+        const real *lines[MOST_ROWS];
+        rvec sums[MOST_ROWS * PANEL_VECTORS];
         UNROLLED for (int r = 0; r < rows; r++) {
             lines[r] = b->left + b->left_rows[row + r];
-            UNROLLED for (int v = 0; v < vectors; v++) sums[r * vectors + v] = splat(0);
+            UNROLLED for (int v = 0; v < vectors; v++) sums[r * vectors + v] = splat_reals(0);
         }
-        const vec *panel = b->panel;
+        const rvec *panel = b->panel;
         for (const int64_t *term = b->left_terms, *end = term + b->depth; term < end; term++) {
             UNROLLED for (int r = 0; r < rows; r++) {
-                vec factor = splat(lines[r][*term]);
+                rvec factor = splat_reals(lines[r][*term]);
                 UNROLLED for (int v = 0; v < vectors; v++) {
                     sums[r * vectors + v] += factor * panel[v];
                 }
@@ -123,20 +136,21 @@ INLINE void multiply_block(const block *b, const int rows, const int vectors) {
             panel += vectors;
         }
         if (!whole || row + rows > b->rows) {
-            vec spilled[MOST_ROWS * PANEL_VECTORS];
+            rvec spilled[MOST_ROWS * PANEL_VECTORS];
             _Pragma("GCC unroll 32") for (int i = 0; i < rows * vectors; i++) spilled[i] = sums[i];
             store_ragged(b, spilled, vectors, row, least(rows, b->rows - row));
             continue;
         }
         const bool adds = b->adds, streams = b->streams;
         UNROLLED for (int r = 0; r < rows; r++) {
-            float *line = b->result + b->result_rows[row + r];
+            real *line = b->result + b->result_rows[row + r];
             UNROLLED for (int v = 0; v < vectors; v++) {
-                float *to = line + b->result_columns[v * LANES];
-                if (streams && is_aligned(to))
-                    stream(to, sums[r * vectors + v]);
+                real *to = line + b->result_columns[v * WIDTH];
+                if (streams && is_aligned((float *)to))
+                    stream_reals(to, sums[r * vectors + v]);
                 else
-                    store(to, adds ? sums[r * vectors + v] + load(to) : sums[r * vectors + v]);
+                    store_reals(to, adds ? sums[r * vectors + v] + load_reals(to)
+                                         : sums[r * vectors + v]);
             }
         }
     }
@@ -165,9 +179,9 @@ static void choose_columns(block *b, int64_t begin, int64_t count) {
     b->columns = count;
     list_offsets(b->step, COLUMN_LOOPS, RESULT, begin, count, b->result_columns);
     list_offsets(b->step, COLUMN_LOOPS, RIGHT, begin, count, b->right_columns);
-    for (int64_t c = 0; c < count; c += LANES) {
-        int64_t lanes = least(count - c, LANES);
-        b->adjacent[c / LANES] = run_length(b->result_columns + c, lanes, 1) == lanes;
+    for (int64_t c = 0; c < count; c += WIDTH) {
+        int64_t lanes = least(count - c, WIDTH);
+        b->adjacent[c / WIDTH] = run_length(b->result_columns + c, lanes, 1) == lanes;
     }
 }
 
@@ -182,7 +196,7 @@ static void run_panel(block *b, listed *tables, int64_t row, int64_t rows, int64
         choose_rows(b, tables->row = row, rows);
     if (tables->column != column)
         choose_columns(b, tables->column = column, columns);
-    int vectors = (int)((columns + LANES - 1) / LANES);
+    int vectors = (int)((columns + WIDTH - 1) / WIDTH);
     int64_t runs = (depth + PRODUCT_DEPTH - 1) / PRODUCT_DEPTH, pace = (depth + runs - 1) / runs;
     for (int64_t term = 0; term < depth; term += pace) {
         b->depth = least(pace, depth - term);
@@ -198,7 +212,7 @@ static void run_panel(block *b, listed *tables, int64_t row, int64_t rows, int64
     }
 }
 
-void VARIANT(run_product)(int64_t begin, int64_t end, void *context) {
+void RUN_PRODUCT(int64_t begin, int64_t end, void *context) {
     const step_run *run = context;
     const step *s = run->step;
     int64_t rows = class_size(s, ROW_LOOPS), columns = class_size(s, COLUMN_LOOPS);
@@ -211,9 +225,9 @@ void VARIANT(run_product)(int64_t begin, int64_t end, void *context) {
     for (int64_t item = begin; item < end; item++) {
         int64_t offsets[RIGHT + 1] = {0};
         locate(s, 0, s->class_ends[BATCH_LOOPS], item / across / down, offsets);
-        b.result = (float *)run->data[RESULT] + offsets[RESULT];
-        b.left = (const float *)run->data[LEFT] + offsets[LEFT];
-        b.right = (const float *)run->data[RIGHT] + offsets[RIGHT];
+        b.result = (real *)run->data[RESULT] + offsets[RESULT];
+        b.left = (const real *)run->data[LEFT] + offsets[LEFT];
+        b.right = (const real *)run->data[RIGHT] + offsets[RIGHT];
         int64_t top = item / across % down * s->tile_rows, left = item % across * s->tile_columns;
         int64_t bottom = least(top + s->tile_rows, rows);
         int64_t right = least(left + s->tile_columns, columns);
