@@ -94,6 +94,7 @@ static const fact_entry by_op[] = {
 
     {"detach",               {DETACHES}},
     {"_has_compatible_shallow_copy_type", {REBINDS}}, /* it comes before x.data = y */
+    {"clone",                {COPIES}},
     {"lift_fresh",           {ADOPTS_FRESH}},
     {"*attention*.*",        {GIVES_SIZES}},
     {"convolution_backward", {SKIPS_UNWANTED}},

@@ -202,6 +202,13 @@ static bl_value fold(simplifier *s) {
 
 /* The pass ------------------------------------------------------------------------------------- */
 
+static bool is_needless_copy(const simplifier *s) {
+    bl_value copy = op_is(s->node->op, COPIES) ? items_of(s->node->results)[0] : BL_NONE;
+    return !is_none(copy) && !notes_on(s, copy)->escapes &&
+           !meta_of(s->node->args[0]).wrapped_number &&
+           lie_alike(graph_value_of(s->g, copy), graph_value_of(s->g, s->node->args[0]));
+}
+
 static bl_value simplify_node(simplifier *s) {
     graph_node *node = s->node;
     const graph_value *source = node->is_view ? graph_value_of(s->g, node->args[0]) : NULL;
@@ -212,6 +219,8 @@ static bl_value simplify_node(simplifier *s) {
         note_view(s, source);
     if (node->draws)
         return BL_NONE;
+    if (is_needless_copy(s))
+        return replace(s, items_of(node->results)[0], node->args[0]);
     const graph_node *equal = node->is_view || !node->op->tensor_params ? NULL : find_equal(s);
     return equal ? merge_into(s, equal) : can_fold(s) ? fold(s) : BL_NONE;
 }

@@ -28,7 +28,8 @@ typedef enum op_fact {
     /* Views. */
     SAME_VIEW = 1 << 15,        /* its result is its first argument */
     COUNTS_IN_MEMORY = 1 << 16, /* it takes strides, which count in the first argument's memory */
-    RESHAPES = 1 << 17          /* in a graph, where strides mean nothing, it stands for reshape */
+    RESHAPES = 1 << 17,         /* in a graph, where strides mean nothing, it stands for reshape */
+    COPIES = 1 << 18 /* its result is new memory with the elements of its first argument */
 } op_fact;
 
 /* A call to add to a graph: an overload's name, or NULL for none, and a tuple of arguments. */

@@ -151,7 +151,7 @@ def test_reverse_mode_makes_room_for_longer_loops():
 def test_tiles_stop_by_themselves(dtype, bound, shape):
     def escape(c, rate):
         def step(z):
-            return z[0].flip(0) * (1 + rate) + c, z[1] + 1
+            return torch.stack([z[0][1], z[0][0]]) * (1 + rate) + c, z[1] + 1
 
         start = torch.stack([c, c / 2]), torch.zeros_like(c)
         return bl.while_loop(lambda z: z[0][0] < 4, step, start, max_iterations=bound)
