@@ -55,6 +55,13 @@ static void fuse_maps(plan *p) {
     }
 }
 
+/* No map takes a float64 product's result as it lies, so it had better be written where it goes. */
+static bool is_float64_product(const plan *p, int index) {
+    const buffer *b = &p->buffers[index];
+    return b->dtype == dtype_code(BL_FLOAT64) && b->writers == 1 && p->steps[b->first] &&
+           p->steps[b->first]->kind == STEP_PRODUCT;
+}
+
 /* Whether `copy` reads each element of its source once, in runs that stay runs. */
 static bool takes_all(const plan *p, const step *copy) {
     step ordered = *copy;
@@ -64,7 +71,8 @@ static bool takes_all(const plan *p, const step *copy) {
         if (ordered.operands[1].strides[d] != count)
             return false;
     return count == p->buffers[copy->operands[1].buffer].count &&
-           (count < SMALL || ordered.operands[0].strides[ordered.rank - 1] == 1);
+           (count < SMALL || is_float64_product(p, copy->operands[1].buffer) ||
+            ordered.operands[0].strides[ordered.rank - 1] == 1);
 }
 
 /* Points a step's accesses to the source of `copy` at its destination. */

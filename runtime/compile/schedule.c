@@ -73,11 +73,15 @@ static double product_cost(const plan *p, const step *s) {
            (stores_runs ? 0 : 2 * rows * width);
 }
 
-static void lay_out_product(const plan *p, step *s, int64_t *keys) {
+static void choose_vectors(const plan *p, step *s) {
     double cost = product_cost(p, s);
     swap_inputs(s);
     if (product_cost(p, s) >= cost)
         swap_inputs(s);
+}
+
+static void lay_out_product(const plan *p, step *s, int64_t *keys) {
+    choose_vectors(p, s);
     for (int d = 0; d < s->rank; d++)
         keys[d] = loop_class(s, d) != COLUMN_LOOPS;
 }
@@ -99,6 +103,8 @@ static int64_t overlapping_rows(const step *s) {
 
 static void schedule_product(const plan *p, step *s, int threads) {
     int64_t keys[STEP_RANK], sizes[LOOP_CLASSES];
+    if (s->operands[0].width == sizeof(double)) /* its result may have moved */
+        choose_vectors(p, s);
     for (int d = 0; d < s->rank; d++)
         keys[d] = (LOOP_CLASSES - loop_class(s, d)) * RANKING +
                   s->operands[loop_class(s, d) == SUM_LOOPS ? 2 : 0].strides[d];
