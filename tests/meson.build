@@ -26,6 +26,7 @@ test_sources = files(
     'runtime/compile.c',
     'runtime/compile_kernels.c',
     'runtime/compile_lanes.c',
+    'runtime/compile_traces.c',
     'runtime/compile_samples.c',
     'runtime/compose.c',
     'runtime/control.c',

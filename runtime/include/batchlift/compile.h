@@ -17,9 +17,10 @@ typedef struct bl_compile_options {
  * A replay does not call `f`. It sees the current elements of the tensors that `f` captured, draws
  * fresh random numbers, repeats writes in place, and returns new tensors. Anything else that `f`
  * looks at or does on the host counts only when it is recorded. `f` itself runs when its plan would
- * not be right: under another transform, when the host's autograd tracks one of its tensors, when
- * it depends on elements that it reads, keeps a tensor from each call, or uses other threads. If it
- * makes tensors from arrays, its second call is recorded too, to see whether they change. Options:
+ * not be right: when it depends on elements that it reads, keeps a tensor from each call, or uses
+ * other threads. Under a transform, or on tensors that the host's autograd tracks, it must not
+ * write to them either. If it makes tensors from arrays, its second call is recorded too, to see
+ * whether they change. Options:
  * see transforms.h. */
 BL_API bl_value bl_compile_with(bl_value f, const bl_compile_options *options);
 

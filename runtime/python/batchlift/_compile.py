@@ -112,8 +112,8 @@ def compile(func: Callable[P, R], *, cache_size: int | None = None) -> Compiled[
 
     A replay does not run `func`, so pass what changes as arguments. It does see in-place updates
     to the tensors that `func` captured, and a module's `train()` and `eval()`. `func` itself runs
-    when autograd tracks one of its tensors, when it keeps state or draws random numbers in Python,
-    or when an argument is an object that may change.
+    when it keeps state or draws random numbers in Python, or when an argument is an object that
+    may change. Transforms and autograd get plans of their own.
     `cache_size` is how many plans are kept, 256 by default.
     """
     if not callable(func):
