@@ -29,6 +29,7 @@ typedef struct block {
     const real *left, *right;
     int64_t rows, columns, depth;
     bool adds, streams;
+    int64_t ahead; /* in the right operand, from this panel to what is likely the next; or 0 */
     bool adjacent[PANEL_VECTORS]; /* whether a vector's columns are neighbours in the result */
     int64_t result_rows[PRODUCT_ROWS], left_rows[PRODUCT_ROWS + MOST_ROWS];
     int64_t result_columns[PANEL], right_columns[PANEL];
@@ -113,6 +114,19 @@ static void store_ragged(const block *b, const rvec *sums, int vectors, int64_t 
     }
 }
 
+/* Packing waits for memory, unless the next panel is fetched, a part at a time, while this one is
+ * multiplied. Its lines run along the columns or along the terms. */
+static void fetch_part(const block *b, int64_t row, int64_t rows) {
+    enum { LINE = 64 / sizeof(real) };
+    bool by_terms = b->columns > 1 && b->right_columns[1] - b->right_columns[0] == 1;
+    const int64_t *across = by_terms ? b->right_terms : b->right_columns;
+    const int64_t *along = by_terms ? b->right_columns : b->right_terms;
+    int64_t count = by_terms ? b->depth : b->columns, length = by_terms ? b->columns : b->depth;
+    for (int64_t i = count * row / b->rows; i < least(count, count * (row + rows) / b->rows); i++)
+        for (int64_t j = 0; j < length; j += LINE)
+            __builtin_prefetch(b->right + b->ahead + across[i] + along[j], 0, 2);
+}
+
 /* `rows` times `vectors` sums stay in registers. */
 INLINE void multiply_block(const block *b, const int rows, const int vectors) {
     bool whole = b->columns == (int64_t)vectors * WIDTH;
@@ -120,6 +134,8 @@ INLINE void multiply_block(const block *b, const int rows, const int vectors) {
         whole &= b->adjacent[v];
     for (int64_t row = 0; row < b->rows; row += rows) {
         const real *lines[MOST_ROWS];
+        if (b->ahead)
+            fetch_part(b, row, rows);
         rvec sums[MOST_ROWS * PANEL_VECTORS];
         UNROLLED for (int r = 0; r < rows; r++) {
             lines[r] = b->left + b->left_rows[row + r];
@@ -190,6 +206,19 @@ typedef struct listed {
     int64_t row, column, term;
 } listed;
 
+/* The next run of terms, or after the last, the first of the next columns. */
+static int64_t distance_to_next(const block *b, int64_t term, int64_t depth) {
+    enum { FEWEST_ROWS = 24, SMALLEST_PANEL = 2048 };
+    if (b->rows < FEWEST_ROWS || b->depth * b->columns < SMALLEST_PANEL)
+        return 0;
+    int64_t next, across = 0;
+    list_offsets(b->step, SUM_LOOPS, RIGHT, term + b->depth < depth ? term + b->depth : 0, 1,
+                 &next);
+    if (term + b->depth >= depth)
+        across = (b->right_columns[1] - b->right_columns[0]) * b->columns;
+    return next + across - b->right_terms[0];
+}
+
 static void run_panel(block *b, listed *tables, int64_t row, int64_t rows, int64_t column,
                       int64_t columns, int64_t depth) {
     if (tables->row != row)
@@ -207,6 +236,7 @@ static void run_panel(block *b, listed *tables, int64_t row, int64_t rows, int64
         }
         b->adds = term > 0 || b->step->accumulates;
         b->streams = b->step->streams && runs == 1 && !b->adds;
+        b->ahead = distance_to_next(b, term, depth);
         pack_panel(b, vectors);
         multiply(b, vectors);
     }
