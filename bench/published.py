@@ -14,10 +14,12 @@ import torch
 from measure import measure
 from published_models import WORKLOADS, Workload
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 OURS = ("compiled", "clipped_grad")
 PEERS = ("loop", "torch.func", "torch.compile")
-SYSTEMS = (*PEERS, *OURS, "ordinary")
+SYSTEMS = (*PEERS, *OURS, "ordinary", "limit")
 # This spares a peer its page faults.
 KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 TOLERANCE = 5e-3
@@ -58,9 +60,28 @@ def call_of(system: str, workload: Workload) -> Callable[[], Any]:
     return lambda: function(parameters, inputs, targets)
 
 
+def limit_ms(workload: Workload, seconds: float) -> float:
+    """The time of the gradient's products alone, at the best rate seen for any one product."""
+    import batchlift as bl
+
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        call_of("ordinary", workload)()
+
+    def ms_per_flop(multiply: Callable[..., Tensor], side: int) -> float:
+        left, right = torch.randn(2, side, side)
+        figures = measure(lambda: multiply(left, right), seconds / 2, wait=False)
+        return float(figures["median_ms"]) / (2 * side**3)
+
+    quickest = min(ms_per_flop(torch.mm, 2048), ms_per_flop(bl.compile(torch.mm), 704))
+    return float(counter.get_total_flops()) * quickest
+
+
 def run_here(system: str, name: str, seconds: float) -> None:
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
+    if system == "limit":
+        print(json.dumps({"median_ms": limit_ms(WORKLOADS[name](), seconds)}))
+        return
     call = call_of(system, WORKLOADS[name]())
     figures: dict[str, Any] = measure(call, seconds, wait=False)
     if system == "clipped_grad":

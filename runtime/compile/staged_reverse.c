@@ -6,6 +6,7 @@
 #include "autodiff/saved.h"
 #include "compile/staged.h"
 #include "dispatch/random.h"
+#include "graph/signature.h"
 #include "value/tree.h"
 
 #include <batchlift/ops.h>
@@ -83,6 +84,13 @@ static role *find_roles(const joint *self) {
     return roles;
 }
 
+static bl_value hash_of_forward(const joint *self) {
+    signature sum = {0};
+    for (size_t id = 0; id < self->boundary; id++)
+        signature_add_tree(&sum, graph_of(self->graph)->values[id]->ref, OUTLINE);
+    return bl_int((int64_t)sum.hash);
+}
+
 static bl_value run_part(bl_value args, void *part) {
     return graph_run(part, args);
 }
@@ -94,7 +102,7 @@ static bl_value stage_part(graph *part, bl_value args) {
 typedef struct forward_variant {
     bl_value forward;        /* a staged function that gives (result, residuals) */
     bl_value tracked, saved; /* patterns for the result and for the arguments */
-    bl_value residual_ids;
+    bl_value residual_ids, forward_hash;
 } forward_variant;
 
 typedef struct cut {
@@ -116,9 +124,17 @@ typedef struct request {
 
 static bl_value trace_joint(request *asked, bl_value args) {
     bl_value like = tree_map(graph_of(asked->joint.trace)->outputs, if_differentiable, NULL);
-    return asked->joint.graph =
-               trace_lasting(bl_fn(run_joint, &asked->joint),
-                             BL_TUPLE(args, tree_filled(tree_only(like, BL_NONE), like)));
+    shim_modes saved = shim_get_modes(), modes = saved;
+    modes.grad |= asked->joint.by_host; /* as it was in the forward pass */
+    shim_set_modes(&modes);
+    asked->joint.graph = trace_lasting(bl_fn(run_joint, &asked->joint),
+                                       BL_TUPLE(args, tree_filled(tree_only(like, BL_NONE), like)));
+    shim_set_modes(&saved);
+    TRY(asked->joint.graph);
+    const graph *g = graph_of(asked->joint.graph);
+    return graph_guarded_length(g) > forward_length(&asked->joint)
+               ? fail("the backward pass reads a tensor's values on the host")
+               : BL_NONE;
 }
 
 static bl_value make_forward(void *context) {
@@ -141,7 +157,8 @@ static bl_value make_forward(void *context) {
     part.inputs = bl_at(part.inputs, 0);
     part.outputs = BL_TUPLE(bl_at(part.outputs, 0), bl_tuple(count, refs));
     return PACK(forward_variant, stage_part(&part, asked->args), bl_at(all.g->outputs, 1),
-                tree_map(part.inputs, true_if_saved, &all), bl_tuple(count, ids));
+                tree_map(part.inputs, true_if_saved, &all), bl_tuple(count, ids),
+                hash_of_forward(&asked->joint));
 }
 
 /* The backward part takes (the saved arguments, residuals, cotangents). */
@@ -150,6 +167,8 @@ static bl_value make_backward(void *context) {
     forward_variant variant = UNPACK(forward_variant, asked->variant);
     TRY(trace_joint(asked, asked->args));
     const graph *g = graph_of(asked->joint.graph);
+    if (!bl_same(hash_of_forward(&asked->joint), variant.forward_hash))
+        return fail("compile: the forward pass has changed");
     role *roles = find_roles(&asked->joint);
     size_t count = item_count(variant.residual_ids), forward_count = forward_length(&asked->joint);
     bl_value *refs = scratch(count + 1, sizeof *refs);
@@ -185,12 +204,19 @@ static bl_value make_backward(void *context) {
 
 typedef struct saved_call {
     bl_value packed, variant, wanted, args, residuals, by_host;
-    bl_value marks; /* where the generators stood before the forward pass */
+    bl_value recomputing; /* another pullback */
 } saved_call;
 
 static bl_value true_if_present(bl_value leaf, void *unused) {
     (void)unused;
     return is_none(leaf) || meta_of(leaf).zero ? BL_NONE : bl_bool(true);
+}
+
+/* Gives an empty tuple if there can be no such variant. */
+static bl_value try_backward(void *context) {
+    bl_scope scope = bl_enter();
+    bl_value made = bl_leave(scope, make_backward(context));
+    return !bl_failed(made) || failure_class(made) == SHIM_OUT_OF_MEMORY ? made : BL_EMPTY;
 }
 
 static bl_value run_backward(bl_value state, bl_value call) {
@@ -206,25 +232,35 @@ static bl_value run_backward(bl_value state, bl_value call) {
                      saved.residuals,
                      tree_only(cotangents, given)};
     forward_variant variant = UNPACK(forward_variant, saved.variant);
-    bl_value backward = staged_variant(variant.forward, BL_TUPLE("backward", given, bl_at(call, 1)),
-                                       make_backward, &asked);
-    return bl_tree_leaves(staged_call(backward, BL_TUPLE(tree_only(saved.args, variant.saved),
-                                                         saved.residuals, asked.cotangents)));
+    bool needs_history = asked.joint.by_host && shim_get_modes().grad;
+    bl_value backward =
+        needs_history ? BL_EMPTY
+                      : staged_variant(variant.forward, BL_TUPLE("backward", given, bl_at(call, 1)),
+                                       try_backward, &asked);
+    if (bl_same(backward, BL_EMPTY))
+        return bl_apply(saved.recomputing, call);
+    bl_scope scope = bl_enter();
+    bl_value args =
+        BL_TUPLE(tree_only(saved.args, variant.saved), saved.residuals, asked.cotangents);
+    bl_value gradients = bl_leave(scope, bl_tree_leaves(staged_call(backward, args)));
+    return bl_failed(gradients) ? bl_apply(saved.recomputing, call) : gradients;
 }
 
-/* The host's residuals have no history, so for create_graph the function runs again, op by op. */
-static bl_value run_with_history(bl_value state, bl_value call) {
-    saved_call saved = UNPACK(saved_call, state);
-    bl_value trace = UNPACK(staged, saved.packed).trace, now = random_marks_now(saved.marks);
+typedef struct recomputation {
+    bl_value trace, args, wanted;
+    bl_value marks; /* where the generators stood before the forward pass */
+} recomputation;
+
+/* Runs the function again, op by op. The host's create_graph needs that, since its residuals have
+ * no history. */
+static bl_value run_recomputing(bl_value state, bl_value call) {
+    recomputation saved = UNPACK(recomputation, state);
+    bl_value now = random_marks_now(saved.marks);
     TRY(now);
     TRY(random_rewind_all(saved.marks));
-    bl_value pass = partial_vjp(trace_as_function(trace), saved.args, saved.wanted);
+    bl_value pass = partial_vjp(trace_as_function(saved.trace), saved.args, saved.wanted);
     TRY(random_rewind_all(now));
     return bl_tree_leaves(partial_pull(pass, bl_at(call, 0)));
-}
-
-static bl_value run_host_pullback(bl_value both, bl_value call) {
-    return bl_apply(bl_at(both, shim_get_modes().grad), call);
 }
 
 /* Gives (the variant, the result, the residuals). */
@@ -256,15 +292,12 @@ bl_value staged_call_reverse(derivative_level *reverse, bl_value packed, bl_valu
     TRY(all);
     forward_variant variant = UNPACK(forward_variant, bl_at(all, 0));
     bl_value result = bl_at(all, 1);
+    bl_value recomputing = function_with_state(
+        run_recomputing, PACK(recomputation, trace, asked.args, tracked, marks));
     bl_value state = PACK(saved_call, packed, bl_at(all, 0), tracked, asked.args, bl_at(all, 2),
-                          bl_bool(!reverse), marks);
+                          bl_bool(!reverse), guard_all_saved(recomputing, asked.args));
     bl_value pullback = guard_all_saved(function_with_state(run_backward, state),
                                         tree_only(asked.args, variant.saved));
-    if (!reverse)
-        pullback = function_with_state(
-            run_host_pullback,
-            BL_TUPLE(pullback,
-                     guard_all_saved(function_with_state(run_with_history, state), args)));
     bl_value attached =
         derivative_attach_pullback(reverse, bl_tree_leaves(args),
                                    bl_tree_leaves(tree_only(result, variant.tracked)), pullback);

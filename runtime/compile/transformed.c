@@ -80,11 +80,15 @@ static bl_value entry_for(bl_value cache, signature *key, bl_value f, bl_value a
     return *is_new ? entry_new(f, args, holds ? known.function : BL_NONE) : found;
 }
 
+static bool draws(entry known) {
+    return !is_none(graph_of(UNPACK(staged, known.function).trace)->generators);
+}
+
 static bl_value obstacle_of(entry known) {
     if (bl_kind_of(known.function) == BL_KIND_STRING)
         return known.function;
-    bool draws = !is_none(graph_of(UNPACK(staged, known.function).trace)->generators);
-    return draws && level_current() ? bl_string("the function draws random numbers") : BL_NONE;
+    return draws(known) && level_current() ? bl_string("the function draws random numbers")
+                                           : BL_NONE;
 }
 
 bl_value run_transformed(bl_value cache, bl_value f, bl_value args, bl_value *reason) {
@@ -102,8 +106,7 @@ bl_value run_transformed(bl_value cache, bl_value f, bl_value args, bl_value *re
         bl_scope scope = bl_enter();
         result = bl_leave(scope, staged_call(known.function, tuple_append(args, known.captured)));
         /* The function itself gives the error as the loop would, unless it would draw anew. */
-        if (bl_failed(result) &&
-            is_none(graph_of(UNPACK(staged, known.function).trace)->generators)) {
+        if (bl_failed(result) && (!draws(known) || failure_class(result) == SHIM_GUARD_FAILED)) {
             obstacle = bl_string(bl_message(result));
             found = PACK(entry, obstacle, BL_EMPTY, hash_of(BL_EMPTY), bl_bool(false));
             is_new = true;

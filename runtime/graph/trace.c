@@ -12,7 +12,7 @@ typedef struct stand_ins {
     uint64_t first_serial; /* of the cells that are made inside */
     bool is_users;         /* its tensors keep their layouts, and show whether they require grad */
     bool tracks_arguments; /* all show that they do */
-    bool zeroes_integers;
+    bool zeroes_integers, may_guard;
     struct pairing {
         bl_value outside, stand_in; /* retained */
     } *captures;
@@ -121,13 +121,13 @@ bl_value run_for_shapes(recorder *self, const op_record *op, const bl_value *arg
 
 /* Tracing -------------------------------------------------------------------------------------- */
 
-static bl_value check_graph(const graph *g) {
+static bl_value check_graph(const graph *g, bool may_guard) {
     if (!is_none(g->obstacle) || !is_none(g->doubts.unseen))
         return fail("%s", bl_as_string(is_none(g->obstacle) ? g->doubts.unseen : g->obstacle));
     if (g->doubts.kept != KEPT_NOTHING)
         return fail("the function holds on to a tensor");
     for (size_t i = 0; i < g->node_count; i++)
-        if (g->has_groups || (g->nodes[i]->guard && !calls_function(g->nodes[i])))
+        if (g->has_groups || (g->nodes[i]->guard && !may_guard && !calls_function(g->nodes[i])))
             return fail("the function reads a tensor's values on the host");
     for (size_t i = 0; i < g->value_count; i++)
         if (g->values[i]->is_borrowed)
@@ -180,7 +180,7 @@ static bl_value record_trace(recording_request *request, bl_value *captured) {
         return fail("the function runs autograd itself");
     TRY(trace);
     graph *g = graph_of(trace);
-    TRY(check_graph(g));
+    TRY(check_graph(g, self->may_guard));
     if (g->doubts.has_host_data && current_recording())
         current_recording()->has_host_data = true;
     if (captured)
@@ -230,7 +230,7 @@ bl_value trace_closed(bl_value f, bl_value args) {
 }
 
 bl_value trace_lasting(bl_value f, bl_value args) {
-    return trace_as(lasting(f, args), (stand_ins){0}, NULL);
+    return trace_as(lasting(f, args), (stand_ins){.may_guard = true}, NULL);
 }
 
 bl_value trace_body(bl_value f, bl_value args, bl_value *captured) {
@@ -239,7 +239,7 @@ bl_value trace_body(bl_value f, bl_value args, bl_value *captured) {
 }
 
 bl_value trace_function(bl_value f, bl_value args, bl_value *captured) {
-    return trace_as(lasting(f, args), (stand_ins){.is_users = true}, captured);
+    return trace_as(lasting(f, args), (stand_ins){.is_users = true, .may_guard = true}, captured);
 }
 
 bl_value trace_for_export(bl_value f, bl_value args) {

@@ -1,9 +1,10 @@
 /* Traces: graphs that stand for their function under any transform.
  *
  * A trace is recorded apart from the levels that are open, on *stand-ins*: plain tensors with one
- * example's elements. It has no captures, guards or writes. Unlike other graphs, it keeps `detach`
+ * example's elements. It has no captures or writes. Unlike other graphs, it keeps `detach`
  * and the composites that have derivative rules, so it can be differentiated. A function that does
- * anything else, such as reading a value or calling custom rules, gives an error that says so.
+ * anything else, such as calling custom rules, gives an error that says so. Only the trace of a
+ * whole function, or a lasting one, may have guards.
  */
 #ifndef GRAPH_TRACE_H
 #define GRAPH_TRACE_H

@@ -82,6 +82,39 @@ def test_training_a_model_with_dropout():
     assert_close(train(bl.compile), train(lambda model: model))
 
 
+@pytest.mark.filterwarnings("ignore:compile runs")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_training_an_lstm(dtype):
+    model = torch.nn.LSTM(4, 3, dtype=dtype)
+    compiled = bl.compile(model)
+    for _ in range(3):
+        x = torch.randn(5, 2, 4, dtype=dtype)
+        found, expected = (
+            torch.autograd.grad(f(x)[0].sum(), list(model.parameters())) for f in (compiled, model)
+        )
+        assert_close(found, expected)
+
+
+def test_what_is_read_on_the_host_is_guarded():
+    def f(x, mask):
+        dropped = torch.nn.functional.dropout(x, 0.5)
+        return dropped.sin().sum() if mask.all() else (dropped * mask).prod()
+
+    def slope(f, mask):
+        torch.manual_seed(3)
+        x = randn(4).requires_grad_()
+        return torch.autograd.grad(f(x, mask), x), torch.rand(1)
+
+    counted, mask = Counted(f), torch.ones(4, dtype=torch.bool)
+    compiled = bl.compile(counted)
+    for _ in range(4):
+        assert_close(slope(compiled, mask), slope(f, mask))
+    assert counted.calls == 1
+    mask[1] = False
+    with pytest.warns(UserWarning, match="recorded with"):
+        assert_close(slope(compiled, mask), slope(f, mask))
+
+
 def test_create_graph_draws_the_same_numbers_again():
     def slopes(f):
         torch.manual_seed(2)
@@ -146,7 +179,7 @@ def capturing(x):
     ("f", "reason"),
     [
         (capturing, "captures a tensor of the transform"),
-        (bl.compile(lambda x: x * 2 if x.sum() > 0 else -x), "reads a tensor's values"),
+        (bl.compile(lambda x: x * 2 if x.sum() > 0 else -x), "recorded with"),
         (bl.compile(lambda x: x.mul_(2) + 1), "writes to a tensor from outside"),
         (bl.compile(lambda x: x[1:]), "gives views"),
         (bl.compile(lambda x: x * torch.tensor([random.random()]).ceil()), "random numbers"),
