@@ -13,5 +13,6 @@ dependencies:
   - pkg-config
   - c-compiler
   - cxx-compiler
+  - fortran-compiler
   # Meson runs on Python; this is the version that pytorch 2.14.1, a test package, is built for.
   - python=3.13

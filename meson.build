@@ -100,14 +100,23 @@ if not jansson_dep.found()
         'or `conda install -c conda-forge jansson pkg-config`.',
     )
 endif
+# The wheel has no use for it: in Python, torch loads models.
+libzip_dep = dependency('', required: false)
+if not get_option('wheel')
+    libzip_dep = dependency('libzip', required: get_option('tool').enabled() or get_option('tests').enabled())
+    summary('Loads models, with libzip', libzip_dep.found(), bool_yn: true)
+endif
 system_deps = [dependency('threads'), cc.find_library('m')]
 
 # Where installed files look for the libraries that they were built against.
 dependency_folders = [torch_lib]
 jansson_lib = jansson_dep.get_variable('libdir', default_value: torch_lib)
-if jansson_lib != torch_lib and not jansson_lib.startswith('/usr/lib')
-    dependency_folders += jansson_lib
-endif
+libzip_lib = libzip_dep.found() ? libzip_dep.get_variable('libdir', default_value: jansson_lib) : jansson_lib
+foreach folder : [jansson_lib, libzip_lib]
+    if folder not in dependency_folders and not folder.startswith('/usr/lib')
+        dependency_folders += folder
+    endif
+endforeach
 dependency_rpath = ':'.join(dependency_folders)
 
 subdir('runtime')
@@ -118,7 +127,7 @@ batchlift_internal_dep = declare_dependency(
     link_whole: [runtime_lib, rules_lib],
     include_directories: [public_include, inner_include],
     sources: ops_header,
-    dependencies: [torch_dep, jansson_dep, system_deps],
+    dependencies: [torch_dep, jansson_dep, libzip_dep, system_deps],
 )
 
 self_check = executable(
@@ -154,7 +163,7 @@ endif
 batchlift_lib = shared_library(
     'batchlift',
     link_whole: [runtime_lib, rules_lib],
-    dependencies: [torch_dep, jansson_dep, system_deps],
+    dependencies: [torch_dep, jansson_dep, libzip_dep, system_deps],
     link_args: library_link_args,
     link_depends: ['packaging/exports.map', gates],
     link_language: 'cpp',
@@ -175,13 +184,14 @@ batchlift_dep = declare_dependency(
 # The same with libtorch's own headers, for batchlift.hpp.
 batchlift_cpp_dep = declare_dependency(compile_args: torch_cpp_args, dependencies: [batchlift_dep, torch_dep])
 
+subdir('runtime/fortran')
 subdir('packaging')
 subdir('runtime/collectives/mpi')
 
 # A subproject builds the tool and the Python module only when asked to.
 tool_option = get_option('tool').disable_auto_if(meson.is_subproject())
-libzip_dep = dependency('libzip', required: tool_option.enable_if(get_option('tests').enabled()))
-if libzip_dep.found()
+has_tool = tool_option.enable_if(get_option('tests').enabled()).allowed() and libzip_dep.found()
+if has_tool
     subdir('coverage')
 endif
 subdir('runtime/python')
@@ -189,7 +199,7 @@ subdir('runtime/python')
 if not meson.is_subproject()
     subdir('bench')
     subdir('examples')
-    check_dep = dependency('check', required: get_option('tests').require(libzip_dep.found()))
+    check_dep = dependency('check', required: get_option('tests').require(has_tool))
     if check_dep.found()
         subdir('tests')
     endif

@@ -118,6 +118,12 @@ static bl_value run(session *s, int argc, char **argv) {
         printf("batchlift-coverage %s\n", bl_version());
     if (o->help || o->version)
         return BL_NONE;
+    if (o->signature) {
+        bl_value lines = bl_op_signature(in_aten_spelling(o->signature));
+        if (!bl_failed(lines))
+            puts(bl_as_string(lines));
+        return lines;
+    }
     o->settings.jobs.progress = isatty(STDERR_FILENO);
     TRY(read_inputs(s, argv[0]));
     TRY(run_trackers(s));

@@ -11,6 +11,7 @@ coverage_sources = files(
     'command/device.c',
     'command/files.c',
     'command/jobs.c',
+    'command/model_ops.c',
     'command/op_list.c',
     'command/options.c',
     'command/selection.c',
@@ -48,7 +49,7 @@ coverage_sources = files(
 iconv_use = '#include <iconv.h>\nint main(void) { return !iconv_open("", ""); }'
 iconv_dep = []
 if not cc.links(iconv_use, dependencies: libzip_dep, name: 'iconv in the C library')
-    iconv_dep = cc.find_library('iconv', dirs: libzip_dep.get_variable('libdir', default_value: jansson_lib))
+    iconv_dep = cc.find_library('iconv', dirs: libzip_lib)
 endif
 
 coverage_lib = static_library(

@@ -14,3 +14,8 @@ module_gradients = executable(
 )
 dp_sgd = executable('dp_sgd', 'dp_sgd.c', dependencies: digits_dep)
 tour = executable('tour', 'tour.c', dependencies: batchlift_dep)
+executable('material-tangent', 'material/tangent.c', dependencies: batchlift_dep)
+executable('material-speed', 'material/speed.c', dependencies: batchlift_dep)
+if has_fortran
+    executable('material-tangent-fortran', 'material/tangent.f90', dependencies: batchlift_fortran_dep)
+endif

@@ -18,7 +18,7 @@ torch_cflags = []
 foreach flag : torch_cpp_args
     torch_cflags += flag.replace(' ', '\\ ')
 endforeach
-foreach name : ['batchlift.pc', 'batchlift-cpp.pc']
+foreach name : ['batchlift.pc', 'batchlift-cpp.pc'] + (has_fortran ? ['batchlift-fortran.pc'] : [])
     configure_file(
         input: name + '.in',
         output: name,

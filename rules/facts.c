@@ -137,6 +137,8 @@ static const fact_entry by_op[] = {
     {"set_data",     {REBINDS}},
     {"resize_.*",    {REBINDS | RESIZES}},
     {"resize_as_.*", {REBINDS | RESIZES}},
+
+    {"_print", {TOUCHES_FILES}},
 };
 
 static const parameter_entry by_parameter[] = {
@@ -145,6 +147,7 @@ static const parameter_entry by_parameter[] = {
     {"dropout",     .switches_draws = true},
     {"dropout_p",   .switches_draws = true},
     {"philox_seed", REPEATS_DRAWS},
+    {"filename",    TOUCHES_FILES},
 };
 /* clang-format on */
 REGISTER_RULES(OP_FACTS, by_op);

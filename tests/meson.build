@@ -6,6 +6,7 @@ test_sources = files(
     'coverage/support.c',
     'fuzz/api.c',
     'fuzz/fuzz.c',
+    'fuzz/models.c',
     'fuzz/parsers.c',
     'rules/argument_names.c',
     'rules/derivatives.c',
@@ -21,6 +22,7 @@ test_sources = files(
     'rules/sequences.c',
     'rules/shapes.c',
     'runtime/benchmark.c',
+    'runtime/c_conveniences.c',
     'runtime/clipping.c',
     'runtime/collectives.c',
     'runtime/compile.c',
@@ -37,6 +39,7 @@ test_sources = files(
     'runtime/graph.c',
     'runtime/groups.c',
     'runtime/memory.c',
+    'runtime/model.c',
     'runtime/safetensors.c',
     'runtime/threads.c',
     'runtime/values.c',
@@ -47,9 +50,11 @@ test_sources = files(
     'support/support.c',
 )
 
+test_models = meson.current_source_dir() / 'models'
 c_tests = executable(
     'batchlift-tests',
     test_sources,
+    c_args: f'-DTEST_MODELS="@test_models@"',
     dependencies: [batchlift_internal_dep, coverage_dep, check_dep, workloads_dep],
     link_depends: coverage_tool,  # a test runs it
 )
@@ -84,12 +89,23 @@ test('module-gradients', module_gradients, timeout: 300)
 cpp_tests = executable(
     'batchlift-cpp-tests',
     'cpp/header.cpp',
+    cpp_args: f'-DTEST_MODELS="@test_models@"',
     dependencies: [batchlift_cpp_dep, check_dep],
     override_options: ['optimization=0'],
     build_by_default: false,
 )
 test('cpp', cpp_tests, timeout: 600, verbose: true)
 test('dp_sgd', dp_sgd, args: digits_file, timeout: 300)
+
+if has_fortran
+    fortran_tests = executable(
+        'batchlift-fortran-tests',
+        'fortran/module.f90',
+        dependencies: batchlift_fortran_dep,
+        override_options: ['optimization=0'],
+    )
+    test('fortran', fortran_tests, args: test_models, timeout: 120)
+endif
 
 if mpi_dep.found()
     ranks = find_program('../scripts/ranks')
@@ -110,6 +126,7 @@ endif
 executable('copy-safetensors', 'python/copy_safetensors.c', dependencies: batchlift_internal_dep)
 executable('export-extremes', 'python/export_extremes.c', dependencies: coverage_dep)
 executable('export-workloads', 'python/export_workloads.c', dependencies: [batchlift_internal_dep, workloads_dep])
+executable('run-saved-model', 'conformance/run_saved_model.c', dependencies: batchlift_dep)
 executable('run-hlo-rows', 'hlo/run_rows.c', dependencies: coverage_dep)
 
 subdir('cuda')

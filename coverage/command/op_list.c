@@ -3,8 +3,10 @@
 #include "coverage/command/selection.h"
 
 #include <ctype.h>
+#include <stdio.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/stat.h>
 
 enum { MAX_ROWS_TO_HEADER = 6 };
 
@@ -178,7 +180,24 @@ bl_value parse_op_list(const char *bytes, size_t size, json_t *names) {
     return json_array_size(names) ? BL_NONE : fail("it has no op names");
 }
 
+/* A pipe is not looked into, since that would use up its start. */
+static bool is_zip_file(const char *path) {
+    struct stat status;
+    char start[4] = {0};
+    FILE *file = stat(path, &status) == 0 && S_ISREG(status.st_mode) ? fopen(path, "rb") : NULL;
+    bool is_zip = file && fread(start, 1, 4, file) == 4 && memcmp(start, "PK\3\4", 4) == 0;
+    if (file)
+        fclose(file);
+    return is_zip;
+}
+
 bl_value read_op_list(const char *path, json_t *names) {
+    if (is_zip_file(path)) {
+        bl_value result = read_model_ops(path, names);
+        return bl_failed(result)
+                   ? fail_within(result, "%s is not text, and no model that can be read", path)
+                   : result;
+    }
     char *bytes = NULL;
     size_t size = 0;
     TRY(file_read(path, &bytes, &size));

@@ -29,7 +29,8 @@ void write_help(FILE *file) {
         "  -o, --output FILE      write to FILE, replacing it only once the report is complete\n"
         "  --ignore-composites    leave the composite ops out of the batching summary\n"
         "  --only REGEX           only the rows whose name matches, as in '^(add|sub)'\n"
-        "  --ops FILE             only the ops named in FILE ('-' for standard input)\n"
+        "  --ops FILE             only the ops named in FILE ('-' for standard input), or\n"
+        "                         called by the exported model in it\n"
         "  --diff OLD.json        list what was gained and lost since an earlier JSON report\n"
         "  --derivatives          also check second derivatives, and all at special points\n"
         "  --no-special-points    with --derivatives, leave the special points out\n"
@@ -39,6 +40,7 @@ void write_help(FILE *file) {
         "  --models FOLDER        keep the export tracker's models, with inputs and results\n"
         "  -j, --jobs N           check N ops at a time (default: one for each core)\n"
         "  -v, --verbose          also show why derivatives fail, and libtorch's warnings\n"
+        "  --signature OP         only show the op's overloads, with their arguments\n"
         "  -h, --help             show this text\n"
         "  --version              show the version\n\n"
         "Exit status: 0; 1 for a wrong result, a bad sample or a loss; 2 for any other failure.\n",
@@ -85,6 +87,7 @@ static bl_value take_option(int code, const char *typed, options *o) {
         {'s', &o->samples},
         {'D', &o->device},
         {'m', &o->settings.models},
+        {'g', &o->signature},
         {'c', .flag = &o->switched},
         {'2', .flag = &o->settings.second_order},
         {'0', .flag = &o->settings.no_derivatives},
@@ -148,6 +151,7 @@ bl_value options_parse(int argc, char **argv, options *o) {
         {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'V'},
         {"models", required_argument, NULL, 'm'},
+        {"signature", required_argument, NULL, 'g'},
         {0},
     };
     for (int code; (code = getopt_long(argc, argv, ":f:o:j:vh", known, NULL)) != -1;) {

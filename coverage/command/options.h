@@ -13,7 +13,7 @@ typedef struct format {
 typedef struct options {
     const tracker *tracker; /* NULL for all */
     const format *format;
-    const char *output, *only, *ops, *baseline, *samples;
+    const char *output, *only, *ops, *baseline, *samples, *signature;
     const char *device; /* what the checks run on */
     bool switched, verbose, help, version;
     bool wants_report; /* false when only the differences from the baseline are asked for */

@@ -42,7 +42,7 @@ static const char *const prefixes[][2] = {
     {"special.", "special_"},
 };
 
-static const char *in_aten_spelling(const char *name) {
+const char *in_aten_spelling(const char *name) {
     for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
         size_t length = strlen(prefixes[i][0]);
         if (strncasecmp(name, prefixes[i][0], length) == 0 && name[length]) {

@@ -13,6 +13,12 @@ bl_value select_matching(json_t *rows, const char *pattern);
 bl_value read_op_list(const char *path, json_t *names);
 bl_value parse_op_list(const char *bytes, size_t size, json_t *names);
 
+/* The same for the ops that an exported model calls. */
+bl_value read_model_ops(const char *path, json_t *names);
+
+/* A name without what C, C++ or Python put before it: "torch.fft.rfft" is "fft_rfft". */
+const char *in_aten_spelling(const char *name);
+
 /* Keeps the rows that `names` stand for, in that order, and appends a row to `unknown` for each
  * name that stands for none. */
 bl_value select_listed(const tracker *t, json_t *rows, const json_t *names, json_t *unknown);

@@ -137,6 +137,16 @@ static bl_value stack(op_call *c) {
     return forward_to(c, "stack");
 }
 
+/* A decomposed model has `copy` for each assignment to a slice. */
+static bl_value copy_into_clone(op_call *c) {
+    return bl_copy_(bl_clone(arg(c, "self")), arg(c, "src"), arg(c, "non_blocking"));
+}
+
+static bool never(const op_call *c) {
+    (void)c;
+    return false;
+}
+
 static const derivative_entry table[] = {
     {"scatter.reduce", DEFINED(always, scatter_reducing)},
     {"scatter.value_reduce", DEFINED(always, scatter_reducing)},
@@ -151,6 +161,8 @@ static const derivative_entry table[] = {
     {"as_strided_scatter", DEFINED(tracks_self_in_reverse, as_strided_scatter)},
     {"masked_scatter_backward", TANGENT(in_forward_mode, masked_scatter_backward_tangent)},
     {"_stack", DEFINED(always, stack)},
+    {"copy", REPLACED(always, copy_into_clone)},
+    {"copy_", REPLACED(never, copy_into_clone)}, /* keeps libtorch's formula */
     {"detach_copy", PIECEWISE_CONSTANT},
     {"_conj_copy", AS_BASE(always)},
     {"view_as_complex_copy", AS_BASE(always)},

@@ -31,7 +31,7 @@ typedef struct packed_spec {
 } packed_spec;
 
 bl_value write_spec(const char *transform, bl_value f, bl_value argnums, bool has_aux) {
-    argnums = check_argnums(transform, is_default(argnums) ? bl_int(0) : argnums);
+    argnums = check_argnums(transform, is_default(argnums) ? bl_int(0) : integer_option(argnums));
     return PACK(packed_spec, bl_string(transform), f, argnums, bl_bool(has_aux));
 }
 

@@ -159,12 +159,12 @@ static bl_value check(bl_value f, bl_value args, const bl_check_options *given) 
         return fail("check reads values, so it cannot run inside a transform");
     if (!(options.tolerance >= 0))
         return fail("check: the tolerance must be positive");
-    options.in_dims = is_default(options.in_dims) ? bl_int(0) : options.in_dims;
+    options.in_dims = is_default(options.in_dims) ? bl_int(0) : integer_option(options.in_dims);
     TRY(check_vmap(f, args, &options));
     if (is_none(options.argnums) && !is_default(options.argnums))
         return BL_NONE;
     return check_derivatives(f, example_at(args, options.in_dims, &(example_choice){0}),
-                             options.argnums, options.tolerance);
+                             integer_option(options.argnums), options.tolerance);
 }
 
 bl_value bl_check_with(bl_value f, bl_value args, const bl_check_options *options) {

@@ -1,6 +1,7 @@
 /* cond, switch, while_loop and scan: each branch or iteration runs for the examples that take it,
  * and `where` merges the results. */
 #include "control/branch.h"
+#include "control/precision.h"
 #include "control/staging.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/host.h"
@@ -213,6 +214,7 @@ static bl_value run_while(while_loop *loop, bl_value init) {
 
 bl_value bl_while_loop(bl_value condition, bl_value body, bl_value init) {
     bl_scope scope = bl_enter();
+    keep_double_precision(&body, &init, BL_NONE, false);
     return bl_leave(scope, bl_at(run_while(&(while_loop){condition, body, -1}, init), 0));
 }
 
@@ -221,6 +223,7 @@ bl_value bl_while_loop_bounded(bl_value condition, bl_value body, bl_value init,
     if (max_iterations < 0)
         return fail("while_loop: max_iterations cannot be %" PRId64, max_iterations);
     bl_scope scope = bl_enter();
+    keep_double_precision(&body, &init, BL_NONE, false);
     bl_value last = run_while(&(while_loop){condition, body, max_iterations}, init);
     bl_value mask = bl_at(last, 1);
     mask = bl_kind_of(mask) == BL_KIND_BOOL ? bl_scalar_tensor(mask, BL_BOOL) : mask;
@@ -383,5 +386,6 @@ static bl_value run_scan(bl_value body, bl_value init, bl_value xs, const bl_sca
 
 bl_value bl_scan_with(bl_value body, bl_value init, bl_value xs, const bl_scan_options *options) {
     bl_scope scope = bl_enter();
+    keep_double_precision(&body, &init, xs, true);
     return bl_leave(scope, run_scan(body, init, xs, options));
 }

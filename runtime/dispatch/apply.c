@@ -1,9 +1,11 @@
 /* Calling functions and ops from C. */
 #include "dispatch/deferred.h"
 #include "dispatch/dispatch.h"
+#include "dispatch/numbers.h"
 #include "dispatch/pool.h"
 #include "dispatch/restart.h"
 #include "value/op_id.h"
+#include "value/text.h"
 
 #include <string.h>
 
@@ -19,6 +21,17 @@ bl_value bl_op(const char *name) {
     return (bl_value){exact ? op->id : op->stem_id};
 }
 
+bl_value bl_op_signature(const char *name) {
+    bl_value f = bl_op(name);
+    TRY(f);
+    bool exact;
+    text lines = {0};
+    for (const op_record *op = op_of_function(f, &exact); op; op = exact ? NULL : op->next_overload)
+        text_add(&lines, "%s%s", lines.length ? "\n" : "",
+                 op->schema + (op->builtin ? strlen("aten::") : 0));
+    return text_finish(&lines);
+}
+
 static bool is_op(bl_value f) {
     return is_op_id(f.bits);
 }
@@ -31,7 +44,7 @@ static bl_value call_op(bl_value f, size_t count, const bl_value *args, bl_value
     if (!bl_failed(result))
         result = bind_call(f, count, args, keywords, &op, bound);
     if (!bl_failed(result))
-        result = dispatch(op, bound);
+        result = dispatch_with_numbers(op, bound);
     if (!bl_failed(result))
         return result;
     /* Nobody looks at what an op that writes in place returns. */

@@ -11,7 +11,7 @@ enum { MOST_OPS = 8192, MOST_PARAMS = 32, NAME_SIZE = 128, SCHEMA_SIZE = 1024 };
 
 typedef struct overload {
     char stem[NAME_SIZE], name[NAME_SIZE], schema[SCHEMA_SIZE];
-    int least, most;
+    int least, most, inputs; /* `inputs` leaves out the out= parameters */
     const char *converters[MOST_PARAMS];
 } overload;
 
@@ -26,8 +26,8 @@ static const char preamble[] =
     " * allows. See bl_op in function.h for how arguments are passed. */\n"
     "#ifndef BATCHLIFT_OPS_H\n#define BATCHLIFT_OPS_H\n\n"
     "#include <batchlift/function.h>\n#include <batchlift/tensor.h>\n\n"
-    "#define BL_OP_(id, least, most, count, ...) bl_call(BL_CONSTANT_(id), \\\n"
-    "    BL_ARITY_(count, least, most), (const bl_value[]){__VA_ARGS__})\n";
+    "#define BL_OP_(id, least, most, count, ...) BL_MARKED_(bl_call(BL_CONSTANT_(id), \\\n"
+    "    BL_ARITY_(count, least, most), (const bl_value[]){__VA_ARGS__}))\n";
 
 static const char *converter_for(const shim_param *param) {
     if (param->list)
@@ -67,6 +67,8 @@ static bool collect(const shim_op *op, void *complete) {
         next->converters[i] = converter_for(&param);
         if (!param.has_default && !param.optional)
             next->least = i + 1;
+        if (next->inputs == i && !(param.written && param.keyword_only))
+            next->inputs++;
     }
     return true;
 }
@@ -121,7 +123,11 @@ static size_t write_stem(FILE *out, const overload *first) {
                                     : "BL_ANY_";
         any.least = op->least < any.least ? op->least : any.least;
         any.most = op->most > any.most ? op->most : any.most;
+        any.inputs = op->inputs > any.inputs ? op->inputs : any.inputs;
     }
+    /* Only a single overload takes its out= arguments by position. */
+    if (op > first + 1 && any.inputs >= any.least)
+        any.most = any.inputs;
     /* tensor.h has plain C functions of these two names. */
     if (strcmp(first->stem, "size") != 0 && strcmp(first->stem, "numel") != 0)
         write_macro(out, first->stem, op_id(first->stem, NULL), &any);

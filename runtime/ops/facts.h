@@ -29,7 +29,9 @@ typedef enum op_fact {
     SAME_VIEW = 1 << 15,        /* its result is its first argument */
     COUNTS_IN_MEMORY = 1 << 16, /* it takes strides, which count in the first argument's memory */
     RESHAPES = 1 << 17,         /* in a graph, where strides mean nothing, it stands for reshape */
-    COPIES = 1 << 18 /* its result is new memory with the elements of its first argument */
+    COPIES = 1 << 18, /* its result is new memory with the elements of its first argument */
+    /* Effects. */
+    TOUCHES_FILES = 1 << 19 /* it reads or writes one, so no saved model may call it */
 } op_fact;
 
 /* A call to add to a graph: an overload's name, or NULL for none, and a tuple of arguments. */

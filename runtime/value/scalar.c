@@ -13,12 +13,23 @@ bl_value bl_bool(bool value) {
     return (bl_value){value ? BITS_TRUE : BITS_FALSE};
 }
 
+/* An integer below LARGE_INT in magnitude is in its handle. The offset keeps those bits apart from
+ * a C integer's, which an initializer may have put in a handle. */
+#define LARGE_INT (INT64_C(1) << 58)
+#define INT_OFFSET (2 * LARGE_INT)
+
 bl_value bl_int(int64_t value) {
-    bl_value handle = {(uint64_t)value << 3 | TAG_INT};
-    slot *large = (int64_t)handle.bits >> 3 == value ? NULL : slot_new(BL_KIND_INT, &handle);
+    bl_value handle = {((uint64_t)value + INT_OFFSET) << 3 | TAG_INT};
+    slot *large = value > -LARGE_INT && value < LARGE_INT ? NULL : slot_new(BL_KIND_INT, &handle);
     if (large)
         large->integer = value;
     return handle;
+}
+
+bl_value integer_option(bl_value option) {
+    int64_t plain = (int64_t)option.bits;
+    bool is_constant = plain >= 0 && (plain & TAG_MASK) == TAG_CONSTANT;
+    return plain >= -BL_MAX_RANK && plain <= BL_MAX_RANK && !is_constant ? bl_int(plain) : option;
 }
 
 static bl_value number_new(bl_kind kind, double real, double imaginary) {
@@ -57,7 +68,7 @@ bool is_number(bl_value v) {
 
 int64_t bl_as_int(bl_value value) {
     if ((value.bits & TAG_MASK) == TAG_INT)
-        return (int64_t)value.bits >> 3;
+        return (int64_t)(value.bits >> 3) - INT_OFFSET;
     if (bl_kind_of(value) == BL_KIND_BOOL)
         return value.bits == BITS_TRUE;
     const slot *large = slot_if(value, BL_KIND_INT);

@@ -118,16 +118,16 @@ void scope_unseal(size_t previous) {
     local.sealed_frames = previous;
 }
 
-bl_value bl_leave(bl_scope scope, bl_value result) {
+static bl_value unwind(const char *caller, bl_scope scope, bl_value result, bool stays_open) {
     if (scope.id == UINT64_MAX)
         return OUT_OF_MEMORY;
     size_t end = local.frame_count;
     while (end > 0 && local.frames[end - 1].id != scope.id)
         end--;
     if (end == 0)
-        return fail("bl_leave: the scope is already closed, or belongs to another thread");
+        return fail("%s: the scope is already closed, or belongs to another thread", caller);
     if (end <= local.sealed_frames)
-        return note_failure(fail("bl_leave: a callback cannot close a scope from outside it"));
+        return note_failure(fail("%s: a callback cannot close a scope from outside it", caller));
     size_t first_value = local.frames[end - 1].first_value;
     value_retain(result);
     while (local.frame_count >= end) {
@@ -138,6 +138,8 @@ bl_value bl_leave(bl_scope scope, bl_value result) {
         }
     }
     release_from(first_value);
+    if (stays_open)
+        local.frames[local.frame_count++] = (frame){scope.id, first_value, BL_DEFAULT};
     if (!slot_of(result))
         return result;
     if (!scope_reserve()) {
@@ -146,6 +148,14 @@ bl_value bl_leave(bl_scope scope, bl_value result) {
     }
     scope_add(result);
     return result;
+}
+
+bl_value bl_leave(bl_scope scope, bl_value result) {
+    return unwind("bl_leave", scope, result, false);
+}
+
+bl_value bl_carry(bl_scope scope, bl_value state) {
+    return note_failure(unwind("bl_carry", scope, state, true));
 }
 
 bl_value iterate(bl_value (*step)(void *context, bl_value state), void *context, const bool *done,

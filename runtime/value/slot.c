@@ -183,7 +183,7 @@ bl_kind bl_kind_of(bl_value value) {
             return BL_KIND_BOOL;
         return is_none(value) ? BL_KIND_NONE : BL_KIND_ERROR;
     case TAG_INT:
-        return BL_KIND_INT;
+        return value.bits >> 32 && (int64_t)value.bits > 0 ? BL_KIND_INT : BL_KIND_ERROR;
     case TAG_OP:
         return BL_KIND_FUNCTION;
     case TAG_DTYPE:
@@ -218,6 +218,11 @@ void *object_payload(bl_value object, void (*release)(void *payload)) {
 shim_tensor *tensor_of(bl_value value) {
     const slot *held = slot_if(value, BL_KIND_TENSOR);
     return held ? held->tensor : NULL;
+}
+
+unrounded *unrounded_of(bl_value tensor) {
+    slot *held = slot_if(tensor, BL_KIND_TENSOR);
+    return held ? &held->unrounded : NULL;
 }
 
 bl_value tensor_adopt(shim_tensor *tensor) {

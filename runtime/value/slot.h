@@ -27,7 +27,10 @@ typedef struct slot {
     union {
         int64_t integer;
         double number[2];
-        shim_tensor *tensor;
+        struct {
+            shim_tensor *tensor;
+            unrounded unrounded;
+        };
         struct {
             char *chars;
             size_t cause; /* where an error's text goes on after its place */

@@ -94,6 +94,10 @@ static inline bool is_tuple(bl_value v) {
 }
 bool is_number(bl_value v);
 
+/* An option that may be an integer. C lets `.argnums = 1` set a handle's bits; this gives
+ * bl_int(1). */
+bl_value integer_option(bl_value option);
+
 /* A container's items (a dict's values), borrowed. Anything else has none. */
 size_t item_count(bl_value container);
 const bl_value *items_of(bl_value container);
@@ -147,6 +151,16 @@ bl_value function_run(bl_value f, bl_value args);
 
 /* The tensor behind a value, borrowed; NULL for any other value. */
 shim_tensor *tensor_of(bl_value value);
+
+/* What a tensor's handle knows of the number that its element was rounded from. */
+typedef struct unrounded {
+    bool is_known;
+    double number;
+    int64_t version; /* the tensor's count of writes at the time */
+} unrounded;
+
+/* NULL for a value that is no tensor. */
+unrounded *unrounded_of(bl_value tensor);
 
 /* Takes over a reference to `tensor`. NULL gives the shim's error. */
 bl_value tensor_adopt(shim_tensor *tensor);

@@ -156,10 +156,11 @@ bl_value bl_vmap_with(bl_value f, const bl_vmap_options *given) {
     if (options.fallback > BL_FALLBACK_ERROR)
         return fail("vmap: %d is not a bl_fallback", (int)options.fallback);
     TRY(check_memory_budget("vmap", options.chunk_size, options.memory_budget));
-    return mapped_function((mapping){
-        f, checked_dims(options.in_dims, "in_dims"), checked_dims(options.out_dims, "out_dims"),
-        bl_int(options.chunk_size), bl_int(options.memory_budget), bl_int(options.randomness),
-        bl_int(options.fallback), axis_of_options(&options)});
+    return mapped_function((mapping){f, checked_dims(integer_option(options.in_dims), "in_dims"),
+                                     checked_dims(integer_option(options.out_dims), "out_dims"),
+                                     bl_int(options.chunk_size), bl_int(options.memory_budget),
+                                     bl_int(options.randomness), bl_int(options.fallback),
+                                     axis_of_options(&options)});
 }
 
 static bl_value stack_leaves(bl_value leaves, void *unused) {

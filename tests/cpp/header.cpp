@@ -119,6 +119,23 @@ START_TEST(an_unmodified_module_gets_per_example_gradients) {
 }
 END_TEST
 
+START_TEST(a_saved_model_is_a_function) {
+    const auto [model, parameters] = bl::load_model(TEST_MODELS "/script.pt");
+    const Tensor xs = at::randn({4, 3}), w = parameters.at("first.weight");
+    const Tensor slopes = 1 - at::linear(xs, w, parameters.at("first.bias")).tanh().square();
+    assert_close(
+        bl::vmap(bl::jacfwd<1>(model), {.in_dims = bl::tuple(bl::none, 0)})(parameters, xs),
+        at::arange(1, 4).unsqueeze(1) * (w * slopes.unsqueeze(1)).matmul(w));
+
+    using Signature = std::map<std::string, bl::Value>(Tensor, bl::Parameters, int);
+    const auto [exported, own] = bl::load_exported_model<Signature>(TEST_MODELS "/torch-2.9.pt2");
+    const auto outputs = exported(own, xs, {{"rows", at::ones(9)}}, 2);
+    ck_assert(outputs.at("y").as<Tensor>().sizes() == xs.sizes());
+    assert_throws(bl::Error, exported(own, xs, {{"rows", at::ones(9)}}, 3), "`count` is 3");
+    assert_throws(bl::Error, bl::load_exported_model(TEST_MODELS "/script.pt"), "TorchScript");
+}
+END_TEST
+
 START_TEST(a_loaded_torchscript_module_does_too) {
     torch::jit::Module made("Model");
     made.register_parameter("w", at::randn({3, 3}).requires_grad_(), false);
@@ -403,8 +420,8 @@ int main() {
          {transforms_take_functions_and_lambdas, control_flow_takes_lambdas,
           elementwise_functions_take_tensors, trees_and_aux_keep_their_types, errors_are_exceptions,
           a_module_s_jacobian_is_exported, an_unmodified_module_gets_per_example_gradients,
-          clipping_and_collectives, a_loaded_torchscript_module_does_too,
-          a_script_is_unoptimised_only_inside_a_transform,
+          clipping_and_collectives, a_saved_model_is_a_function,
+          a_loaded_torchscript_module_does_too, a_script_is_unoptimised_only_inside_a_transform,
           substitution_follows_a_fork_and_refuses_a_thread, examples_may_disagree_and_be_ragged,
           hooks_and_plain_autograd_are_right_or_refused, an_autograd_function_is_right_or_refused,
           a_custom_op_loops_until_it_has_a_rule, a_custom_op_s_autograd_kernel_nests})

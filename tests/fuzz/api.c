@@ -268,7 +268,8 @@ static bl_value change_ownership(void) {
         ANY(run.scopes) = bl_enter();
         return BL_NONE;
     case 2:
-        return bl_leave(below(8) ? ANY(run.scopes) : (bl_scope){0}, ANY(run.pool));
+        return (below(4) ? bl_leave : bl_carry)(below(8) ? ANY(run.scopes) : (bl_scope){0},
+                                                ANY(run.pool));
     case 3:
     case 4:
         bl_drop(below(2) ? ANY(run.pool) : run.kept[below((unsigned)run.kept_count + 1) % STEPS]);

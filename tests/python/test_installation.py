@@ -3,15 +3,20 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import archives
+import numpy
 import pytest
+import torch
 from folders import BUILD, ROOT
 
 CONSUMER = ROOT / "tests/consumer"
+MATERIAL = ROOT / "examples/material"
 GRADIENTS = "2 0 6 6\n"
 
 
@@ -119,8 +124,33 @@ def test_a_subproject_gives_the_library_and_nothing_else(tmp_path):
 
 def test_the_fortran_example_runs(flags, tmp_path):
     source = ROOT / "examples/per_example_gradients.f90"
-    run("gfortran", "-std=f2018", source, *flags("batchlift", "--libs"), cwd=tmp_path)
+    found = flags("batchlift-fortran", "--cflags", "--libs")
+    run("gfortran", "-std=f2018", "-Wall", "-Werror", source, *found, cwd=tmp_path)
     assert "match the formula" in run("./a.out", cwd=tmp_path)
+
+
+def test_c_and_fortran_get_the_tangents_of_an_exported_law(library, flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.export, "save", archives.save)
+    runpy.run_path(MATERIAL / "export.py")
+    expected = numpy.fromfile("expected.bin").reshape(10_000, 6, 6)
+
+    run("cc", MATERIAL / "tangent.c", *flags("batchlift", "--cflags", "--libs"), cwd=tmp_path)
+    run("./a.out", cwd=tmp_path)
+    assert abs(numpy.fromfile("tangents.bin").reshape(-1, 6, 6) - expected).max() < 1e-14
+
+    search = f"-DCMAKE_PREFIX_PATH={library.parent}/cmake"
+    run("cmake", "-GNinja", search, MATERIAL, cwd=tmp_path, FC="gfortran")
+    run("ninja", cwd=tmp_path)
+    run("./tangent", cwd=tmp_path)
+    found = numpy.fromfile("tangents.bin").reshape((6, 6, -1), order="F")
+    assert abs(found - expected.transpose(1, 2, 0)).max() < 1e-14
+
+    for name in "tangent.c", "tangent.f90":
+        assert len((MATERIAL / name).read_text().splitlines()) < 25
+    Path("material.pt2").unlink()
+    stopped = subprocess.run("./tangent", capture_output=True, text=True)
+    assert stopped.returncode == 1 and "cannot load material.pt2: No such file" in stopped.stderr
 
 
 def test_the_tool_finds_its_samples(prefix, tmp_path):

@@ -21,6 +21,8 @@ BUILDS_ON = {
     "factors": ["collectives"],
     "io": ["dispatch"],
     "onnx": ["control", "io"],
+    "model": ["control"],
+    "fortran": [],
     "generate": ["value"],
     "python": ["dispatch"],
     "include": [],

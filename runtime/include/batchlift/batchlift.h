@@ -12,6 +12,7 @@
 #include <batchlift/elementwise.h>
 #include <batchlift/function.h>
 #include <batchlift/io.h>
+#include <batchlift/model.h>
 #include <batchlift/settings.h>
 #include <batchlift/tensor.h>
 #include <batchlift/transforms.h>

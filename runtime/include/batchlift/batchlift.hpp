@@ -274,6 +274,21 @@ template <typename Module, typename F> auto with_parameters(const Module &module
     return substitute(std::forward<F>(f), own);
 }
 
+// A saved model as (function, parameters): see <batchlift/model.h>. `Signature` is that of its
+// `forward`, and the function takes the parameters first.
+template <typename Signature>
+using Model = std::pair<typename Function<Signature>::template TakingFirst<Parameters>, Parameters>;
+
+template <typename Signature = at::Tensor(at::Tensor)>
+Model<Signature> load_model(const std::string &path) {
+    return detail::call<Model<Signature>>([&] { return bl_load_model(path.c_str()); });
+}
+
+template <typename Signature = at::Tensor(at::Tensor)>
+Model<Signature> load_exported_model(const std::string &path) {
+    return detail::call<Model<Signature>>([&] { return bl_load_exported_model(path.c_str()); });
+}
+
 inline at::Tensor cbrt(const at::Tensor &x) {
     return detail::call<at::Tensor>([&] { return bl_cbrt(detail::to(x)); });
 }

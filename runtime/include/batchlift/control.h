@@ -22,7 +22,8 @@ BL_API bl_value bl_cond(bl_value predicate, bl_value if_true, bl_value if_false,
 BL_API bl_value bl_switch(bl_value index, bl_value branches, bl_value operands);
 
 /* while (condition(carry)) carry = body(carry); gives the last carry. That starts as a copy of
- * `init`, with each number made a 0-dim tensor, and keeps its structure, shapes and dtypes. */
+ * `init`, with each number made a 0-dim tensor, and keeps its structure, shapes and dtypes. A
+ * real number becomes float64 if a tensor in `init`, or in a scan's `xs`, is. */
 BL_API bl_value bl_while_loop(bl_value condition, bl_value body, bl_value init);
 
 /* The same, for at most `max_iterations`. Gives (carry, cut_short), where cut_short is a 0-dim bool
@@ -50,8 +51,11 @@ BL_API bl_value bl_scan_with(bl_value body, bl_value init, bl_value xs,
 #ifndef __cplusplus
 #define bl_scan(...) BL_SCAN_(__VA_ARGS__, )
 #define BL_SCAN_(body, init, xs, ...)                                                              \
-    bl_scan_with(body, init, xs,                                                                   \
-                 &(const bl_scan_options){.size = sizeof(bl_scan_options), __VA_ARGS__})
+    bl_scan_with(                                                                                  \
+        body, init, xs,                                                                            \
+        &(const bl_scan_options){.size = sizeof(bl_scan_options) +                                 \
+                                         BL_ASSIGNABLE_(bl_scan_options, __VA_ARGS__, , , ),       \
+                                 __VA_ARGS__})
 #endif
 
 #endif

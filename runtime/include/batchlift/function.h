@@ -29,6 +29,9 @@ BL_API bl_value bl_closure(bl_callback callback, void *context, void (*release)(
  * tuple, and no result as none. */
 BL_API bl_value bl_op(const char *name);
 
+/* A string with a line for each overload that `name` stands for in bl_op: its schema. */
+BL_API bl_value bl_op_signature(const char *name);
+
 /* Calls a function on an array, or on a tuple, of arguments. */
 BL_API bl_value bl_call(bl_value f, size_t count, const bl_value *args);
 BL_API bl_value bl_apply(bl_value f, bl_value args);
@@ -44,7 +47,7 @@ BL_API bl_value bl_tree_map(bl_value f, bl_value trees);
 BL_API bl_value bl_tree_leaves(bl_value tree);
 
 #ifndef __cplusplus
-#define BL_CALL(f, ...) bl_call(f, BL_COUNT_(__VA_ARGS__), BL_VALUES_(__VA_ARGS__))
+#define BL_CALL(f, ...) BL_MARKED_(bl_call(f, BL_COUNT_(__VA_ARGS__), BL_VALUES_(__VA_ARGS__)))
 #endif
 
 #endif

@@ -19,10 +19,27 @@
 #define BL_REALS_ float: bl_float, double: bl_float
 #define BL_STRINGS_ char *: bl_string, const char *: bl_string
 #define BL_VALUE_(x) bl_itself_(x)
-#define BL_INTEGER_(x) _Generic((x), BL_INTEGERS_)(x)
-#define BL_NUMBER_(x) _Generic((x), BL_INTEGERS_, BL_REALS_)(x)
-#define BL_TEXT_(x) _Generic((x), bl_value: bl_itself_, BL_STRINGS_)(x)
-#define BL_ANY_(x) _Generic((x), BL_INTEGERS_, BL_REALS_, BL_STRINGS_)(x)
+#define BL_INTEGER_(x) BL_CONVERTER_(x)(x, BL_INTEGERS_)
+#define BL_NUMBER_(x) BL_CONVERTER_(x)(x, BL_INTEGERS_, BL_REALS_)
+#define BL_TEXT_(x) BL_CONVERTER_(x)(x, bl_value: bl_itself_, BL_STRINGS_)
+#define BL_ANY_(x) BL_CONVERTER_(x)(x, BL_INTEGERS_, BL_REALS_, BL_STRINGS_)
+#define BL_BY_TYPE_(x, ...) _Generic((x), __VA_ARGS__)(x)
+#define BL_AS_IT_IS_(x, ...) x
+
+/* _Generic spells `x` twice, which would double the text at each level of nested calls. So the
+ * macros that give a value mark their expansion, and BL_CONVERTER_ passes such an `x` on as it is.
+ * Each of its two steps calls a name, which yields a comma only if it is the expected macro: the
+ * mark in the parentheses that `x` starts with, and then BL_ENDS_, if nothing follows those.
+ * A statement expression would be simpler, but would end the life of compound literals in `x`. */
+enum { bl_mark_ };
+#define BL_MARKED_(value) ((void)0, (void)bl_mark_, value)
+#define BL_CONVERTER_(x) BL_SECOND_(BL_SECOND_(BL_LOOK_INTO_ x, ~, ~)(), BL_BY_TYPE_, ~)
+#define BL_LOOK_INTO_(...) BL_CALL_SECOND_(__VA_ARGS__, ~, ~)
+#define BL_CALL_SECOND_(first, second, ...) second()
+#define bl_mark_() ~, BL_ENDS_
+#define BL_ENDS_() ~, BL_AS_IT_IS_
+#define BL_SECOND_(...) BL_SECOND_NOW_(__VA_ARGS__)
+#define BL_SECOND_NOW_(first, second, ...) second
 
 #define BL_JOIN_(a, b) BL_JOIN_NOW_(a, b)
 #define BL_JOIN_NOW_(a, b) a##b##_
@@ -73,6 +90,11 @@
 /* Calls transform(f, options) with options given as designated initializers. */
 #define BL_WITH_(transform, options, f, ...) \
     transform(f, &(const options){.size = sizeof(options), __VA_ARGS__})
+
+/* 0, if up to three designated initializers would also compile as assignments. An initializer, but
+ * no assignment, lets a C integer stand for the bits of a bl_value. */
+#define BL_ASSIGNABLE_(options, a, b, c, ...) (0 * (sizeof(__typeof__((options){0} a)) + \
+    sizeof(__typeof__((options){0} b)) + sizeof(__typeof__((options){0} c))))
 
 /* clang-format on */
 

@@ -41,6 +41,20 @@ BL_API bl_value bl_read(bl_value tensor, bl_value dtype, void *out, size_t count
 /* The elements of a contiguous CPU tensor, valid as long as it is. NULL on failure. */
 BL_API void *bl_data_ptr(bl_value tensor);
 
+/* What NumPy gives for tensor[subscript], such as "0, 1:-1:2, None, ..., ::-1" or ":, [0, 2]".
+ * Each ? stands for the next of `count` values: an integer, or none for a slice's bound; or as a
+ * whole index, a tuple of integers, a tensor of them, or a bool tensor.
+ * The result is a view, unless there is a list, a tensor or a negative step.
+ *     BL_SUBSCRIPT(x, ":, ?:?", first, first + 3) */
+BL_API bl_value bl_subscript(bl_value tensor, const char *subscript, size_t count,
+                             const bl_value *values);
+
+#ifndef __cplusplus
+#define BL_SUBSCRIPT(tensor, ...) BL_SUBSCRIPT_(tensor, BL_COUNT_(__VA_ARGS__) - 1, __VA_ARGS__, 0)
+#define BL_SUBSCRIPT_(tensor, count, subscript, ...)                                               \
+    BL_MARKED_(bl_subscript(tensor, subscript, count, BL_VALUES_(__VA_ARGS__)))
+#endif
+
 BL_API bl_value bl_dtype_of(bl_value tensor);
 BL_API bl_value bl_device_of(bl_value tensor); /* a string such as "cpu" or "cuda:0" */
 BL_API bl_value bl_shape(bl_value tensor);     /* a tuple of sizes */

@@ -2,7 +2,8 @@
  *
  * Options come in a struct whose first member is its own size, so that later releases can add
  * members. Zero means the default for every member, and NULL for all of them. In C, the macros fill
- * the struct in: bl_vmap(f, .in_dims = BL_TUPLE(BL_NONE, 0)).
+ * the struct in: bl_vmap(f, .in_dims = BL_TUPLE(BL_NONE, 0)). For in_dims, out_dims and argnums,
+ * a plain C integer below 8 stands for bl_int of it: bl_grad(f, .argnums = 1).
  *
  * A tensor made inside a transformed function leaves it only through the function's result.
  */

@@ -58,6 +58,10 @@ BL_API bl_scope bl_enter(void);
  * Returns `result`, or the first failure noted in them. A callback closes only its own scopes. */
 BL_API bl_value bl_leave(bl_scope scope, bl_value result);
 
+/* For loops: releases all that `scope` holds but `state`, and leaves it open. Returns as bl_leave.
+ *     for (int i = 0; i < steps; i++) x = bl_carry(scope, step(x)); */
+BL_API bl_value bl_carry(bl_scope scope, bl_value state);
+
 /* Keeps `value` alive past its scope, until a matching bl_drop. Returns it. */
 BL_API bl_value bl_keep(bl_value value);
 
@@ -114,8 +118,8 @@ BL_API bl_value bl_dict_of_pairs_(size_t count, const bl_value *keys_and_values)
 static inline bl_value bl_itself_(bl_value value) {
     return value;
 }
-#define BL_TUPLE(...) bl_tuple(BL_COUNT_(__VA_ARGS__), BL_VALUES_(__VA_ARGS__))
-#define BL_DICT(...) bl_dict_of_pairs_(BL_COUNT_(__VA_ARGS__), BL_VALUES_(__VA_ARGS__))
+#define BL_TUPLE(...) BL_MARKED_(bl_tuple(BL_COUNT_(__VA_ARGS__), BL_VALUES_(__VA_ARGS__)))
+#define BL_DICT(...) BL_MARKED_(bl_dict_of_pairs_(BL_COUNT_(__VA_ARGS__), BL_VALUES_(__VA_ARGS__)))
 #define BL_EMPTY bl_tuple(0, NULL)
 #endif
 
