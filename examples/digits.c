@@ -1,5 +1,8 @@
 #include "digits.h"
 
+#include <stdio.h>
+#include <string.h>
+
 #include <math.h>
 
 bl_value digits_load(const char *path) {
@@ -47,4 +50,42 @@ static bl_value descend(bl_value pair, void *rate) {
 bl_value digits_descend(bl_value params, bl_value gradient, double rate) {
     bl_value result = bl_tree_map(bl_fn(descend, &rate), BL_TUPLE(params, gradient));
     return bl_failed(result) ? result : BL_NONE;
+}
+
+static bl_value mean_loss(bl_value args, void *context) {
+    return bl_mean(
+        bl_apply(bl_vmap(bl_fn(digits_loss, context), .in_dims = BL_TUPLE(BL_NONE, 0, 0)), args));
+}
+
+bl_value digits_train(bl_value images, bl_value labels) {
+    enum { STEPS = 800, BATCH = 64 };
+    bl_value params = digits_new_params(), gradient = bl_grad(bl_fn(mean_loss, NULL));
+    bl_value status = BL_NONE;
+    for (int step = 0; step < STEPS && !bl_failed(status); step++) {
+        bl_scope scope = bl_enter(); /* frees the step's tensors */
+        bl_value picks = bl_randint(bl_size(labels, 0), BL_TUPLE(BATCH));
+        bl_value x = bl_index_select(images, 0, picks), y = bl_index_select(labels, 0, picks);
+        double rate = 0.3 * (STEPS - step) / STEPS;
+        status = bl_leave(scope, digits_descend(params, BL_CALL(gradient, params, x, y), rate));
+    }
+    return bl_failed(status) ? status : params;
+}
+
+void digits_draw(bl_value images) {
+    static const char shades[] = " .:-=+*#%@";
+    for (int row = 0; row < DIGIT_SIDE; row++, puts("")) {
+        for (int64_t i = 0; i < bl_size(images, 0); i++) {
+            float ink[DIGIT_SIDE] = {0};
+            bl_read(bl_select(bl_select(images, 0, i), 1, row), BL_FLOAT32, ink, DIGIT_SIDE);
+            for (int column = 0; column < 2 * DIGIT_SIDE; column++)
+                putchar(shades[(int)(9 * (ink[column / 2] < 1 ? ink[column / 2] : 1) + 0.5)]);
+        }
+    }
+}
+
+void digits_caption(const char *name, bl_value numbers) {
+    for (int64_t i = 0; i < bl_numel(numbers); i++)
+        printf("  %s %-*.3g", name, 2 * DIGIT_SIDE - 3 - (int)strlen(name),
+               bl_as_float(bl_select(numbers, 0, i)));
+    puts("");
 }

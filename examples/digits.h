@@ -27,4 +27,11 @@ double digits_accuracy(bl_value predictions, bl_value labels);
 /* Subtracts `rate` times `gradient` from `params`, in place. Returns none or an error. */
 bl_value digits_descend(bl_value params, bl_value gradient, double rate);
 
+/* Weights trained by plain SGD. */
+bl_value digits_train(bl_value images, bl_value labels);
+
+/* Prints images side by side, and a line with a name and a number under each. */
+void digits_draw(bl_value images);
+void digits_caption(const char *name, bl_value numbers);
+
 #endif

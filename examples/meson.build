@@ -13,6 +13,7 @@ module_gradients = executable(
     build_by_default: false,
 )
 dp_sgd = executable('dp_sgd', 'dp_sgd.c', dependencies: digits_dep)
+influence = executable('influence', 'influence.c', dependencies: digits_dep)
 tour = executable('tour', 'tour.c', dependencies: batchlift_dep)
 executable('material-tangent', 'material/tangent.c', dependencies: batchlift_dep)
 executable('material-speed', 'material/speed.c', dependencies: batchlift_dep)

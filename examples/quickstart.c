@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <time.h>
 
-enum { STEPS = 800, BATCH = 64, SHOWN = 5 };
+enum { SHOWN = 5 };
 
 static double now_ms(void) {
     struct timespec now;
@@ -17,23 +17,6 @@ static double now_ms(void) {
 /* Shares the parameters, and maps over the images and labels. */
 static bl_value for_each_example(bl_value f) {
     return bl_vmap(f, .in_dims = BL_TUPLE(BL_NONE, 0, 0));
-}
-
-static bl_value mean_loss(bl_value args, void *context) {
-    return bl_mean(bl_apply(for_each_example(bl_fn(digits_loss, context)), args));
-}
-
-static bl_value train(bl_value images, bl_value labels) {
-    bl_value params = digits_new_params(), gradient = bl_grad(bl_fn(mean_loss, NULL));
-    bl_value status = BL_NONE;
-    for (int step = 0; step < STEPS && !bl_failed(status); step++) {
-        bl_scope scope = bl_enter(); /* frees the step's tensors */
-        bl_value picks = bl_randint(bl_size(labels, 0), BL_TUPLE(BATCH));
-        bl_value x = bl_index_select(images, 0, picks), y = bl_index_select(labels, 0, picks);
-        double rate = 0.3 * (STEPS - step) / STEPS;
-        status = bl_leave(scope, digits_descend(params, BL_CALL(gradient, params, x, y), rate));
-    }
-    return bl_failed(status) ? status : params;
 }
 
 /* A tree of gradients with `batch_dims` leading dims, as one vector per example. */
@@ -61,34 +44,17 @@ static double compare_with_loop(bl_value gradient, bl_value args, bl_value rows,
 }
 
 static void draw(bl_value images, bl_value labels, bl_value predictions, bl_value norms) {
-    static const char shades[] = " .:-=+*#%@";
     bl_value top = bl_at(bl_topk(norms, SHOWN), 1);
-    float ink[SHOWN][DIGIT_SIDE][DIGIT_SIDE], label[SHOWN], guess[SHOWN], norm[SHOWN];
-    if (bl_failed(bl_read(bl_index_select(images, 0, top), BL_FLOAT32, ink,
-                          sizeof ink / sizeof(float))) ||
-        bl_failed(bl_read(bl_take(labels, top), BL_FLOAT32, label, SHOWN)) ||
-        bl_failed(bl_read(bl_take(predictions, top), BL_FLOAT32, guess, SHOWN)) ||
-        bl_failed(bl_read(bl_take(norms, top), BL_FLOAT32, norm, SHOWN)))
-        return;
-    for (int row = 0; row < DIGIT_SIDE; row++, puts(""))
-        for (int i = 0; i < SHOWN; i++)
-            for (int column = 0; column < 2 * DIGIT_SIDE; column++)
-                putchar(shades[lroundf(9 * fminf(ink[i][row][column / 2], 1))]);
-    for (int i = 0; i < SHOWN; i++)
-        printf("  label %-8.0f", label[i]);
-    puts("");
-    for (int i = 0; i < SHOWN; i++)
-        printf("  predicted %-4.0f", guess[i]);
-    puts("");
-    for (int i = 0; i < SHOWN; i++)
-        printf("  norm %-9.1f", norm[i]);
-    puts("");
+    digits_draw(bl_index_select(images, 0, top));
+    digits_caption("label", bl_take(labels, top));
+    digits_caption("predicted", bl_take(predictions, top));
+    digits_caption("norm", bl_take(norms, top));
 }
 
 static bl_value run(const char *path) {
     bl_seed(0);
     bl_value data = digits_load(path), images = bl_at(data, 0), labels = bl_at(data, 1);
-    bl_value params = train(images, labels), predictions = digits_predict(params, images);
+    bl_value params = digits_train(images, labels), predictions = digits_predict(params, images);
     if (bl_failed(predictions))
         return predictions;
     printf("Trained a CNN on %d digits; it gets %.1f%% of them right.\n\n", (int)bl_numel(labels),

@@ -96,6 +96,7 @@ cpp_tests = executable(
 )
 test('cpp', cpp_tests, timeout: 600, verbose: true)
 test('dp_sgd', dp_sgd, args: digits_file, timeout: 300)
+test('influence', influence, args: digits_file, timeout: 300)
 
 if has_fortran
     fortran_tests = executable(

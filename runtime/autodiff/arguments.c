@@ -93,10 +93,12 @@ bl_value call_with_selected(const derivative_spec *spec, bl_value args, bl_value
             is_tuple(spec->argnums) ? items_of(selected)[i] : selected;
     bl_value result = admit(bl_call(spec->f, item_count(args), items));
     TRY(result);
-    if (!spec->has_aux)
-        return BL_TUPLE(result, BL_NONE);
+    return spec->has_aux ? check_pair_with_aux(spec->name, result) : BL_TUPLE(result, BL_NONE);
+}
+
+bl_value check_pair_with_aux(const char *transform, bl_value result) {
     if (!is_tuple(result) || item_count(result) != 2)
-        return fail("%s: with has_aux the function must return (result, aux), not %s", spec->name,
+        return fail("%s: with has_aux the function must return (result, aux), not %s", transform,
                     describe(result));
     return result;
 }

@@ -26,6 +26,9 @@ bl_value select_arguments(const derivative_spec *spec, bl_value args);
  */
 bl_value call_with_selected(const derivative_spec *spec, bl_value args, bl_value selected);
 
+/* `result`, or an error if it is not (a result, aux). */
+bl_value check_pair_with_aux(const char *transform, bl_value result);
+
 /* `result`, or an error if one of its leaves is no tensor. */
 bl_value tensors_only(const derivative_spec *spec, bl_value result);
 

@@ -21,12 +21,15 @@ static void free_entry(entry old) {
     memory_free(old.words);
 }
 
-static void free_cache(void *payload) {
-    lru_cache *self = payload;
+static void free_entries(const lru_cache *self) {
     for (size_t i = 0; i < self->count; i++)
         free_entry(self->entries[i]);
     memory_free(self->entries);
-    memory_free(self);
+}
+
+static void free_cache(void *payload) {
+    free_entries(payload);
+    memory_free(payload);
 }
 
 bl_value cache_new(size_t limit) {
@@ -87,4 +90,13 @@ void cache_add(bl_value cache, const signature *key, bl_value value) {
     }
     unlock(LOCK_PLANS);
     free_entry(old);
+}
+
+void cache_clear(bl_value cache) {
+    lru_cache *self = object_payload(cache, free_cache);
+    lock(LOCK_PLANS);
+    lru_cache old = *self;
+    *self = (lru_cache){.limit = old.limit};
+    unlock(LOCK_PLANS);
+    free_entries(&old);
 }

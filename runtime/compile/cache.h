@@ -13,4 +13,6 @@ bl_value cache_find(bl_value cache, const signature *key);
 /* Sets that value, if there is memory for it. The one unused for longest may have to go. */
 void cache_add(bl_value cache, const signature *key, bl_value value);
 
+void cache_clear(bl_value cache);
+
 #endif

@@ -332,12 +332,11 @@ static bl_value describe_staged(compiler self, bl_value args) {
                            : format_string("runs eagerly: %s", bl_as_string(reason));
 }
 
-static bl_value describe_plan(bl_value f, bl_value args) {
+bl_value describe_compiled(bl_value f, bl_value args) {
     bl_value state = function_state(f, run_compiled);
     if (is_none(state))
-        return fail_kind(f, "the first argument of bl_plan_of", "a compiled function");
-    if (!is_tuple(args))
-        return fail_kind(args, "the second argument of bl_plan_of", "a tuple of arguments");
+        return fail_kind(f, "the first argument of bl_plan_of",
+                         "a compiled function or a statistic of gradients");
     signature key = {0};
     TRY(args = admit(args));
     TRY(signature_read(&key, add_call, args));
@@ -356,9 +355,4 @@ static bl_value describe_plan(bl_value f, bl_value args) {
         return describe_staged(self, args);
     return is_eager(known) ? format_string("runs eagerly: %s", bl_as_string(known->plan))
                            : plan_text(known->plan);
-}
-
-bl_value bl_plan_of(bl_value compiled, bl_value args) {
-    bl_scope scope = bl_enter();
-    return bl_leave(scope, describe_plan(compiled, args));
 }

@@ -19,6 +19,9 @@ const kernels *plan_kernels(void);
 /* bl_compile for a function of ours, which does not warn when it runs eagerly. */
 bl_value compile_quietly(bl_value f);
 
+/* bl_plan_of for a compiled function and a tuple. */
+bl_value describe_compiled(bl_value f, bl_value args);
+
 /* A listing, as a string. */
 bl_value plan_text(bl_value plan);
 

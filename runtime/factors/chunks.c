@@ -1,19 +1,18 @@
-/* Takes a batch in chunks, by one way. */
-#include "factors/clip.h"
+#include "factors/chunks.h"
 
 #include "compile/plan.h"
 #include "dispatch/dispatch.h"
-#include "factors/outliers.h"
+#include "factors/examples.h"
 #include "value/tree.h"
 #include "vmap/chunks.h"
 
 #include <batchlift/ops.h>
-#include <batchlift/transforms.h>
 #include <math.h>
 
 /* A chunk's memory. Each chunk passes over all weights, frozen ones too, and pays for starting each
- * op, so it is more for a large or a deep model. A GPU needs large chunks to keep it busy. */
-enum { CPU_CHUNK_BYTES = 32 << 20, GPU_CHUNK_BYTES = 512 << 20 };
+ * op, so it is more for a large or a deep model. A GPU needs large chunks to keep it busy. A
+ * pairwise statistic runs each chunk again for each one before it. */
+enum { CPU_CHUNK_BYTES = 32 << 20, GPU_CHUNK_BYTES = 512 << 20, PAIRWISE_ROOM = 8 };
 enum { CHUNK_BYTES_PER_WEIGHT_BYTE = 8, CHUNK_BYTES_PER_OP = 512 << 10 };
 
 /* The rounding error of a sum grows with the number of terms that are added in turn. So chunks are
@@ -22,119 +21,104 @@ enum { MOST_IN_CPU_CHUNK = 1024, MOST_IN_GPU_CHUNK = 16384, CHUNKS_IN_RUN = 32 }
 
 /* The state of a way's functions. */
 typedef struct chunk_job {
-    bl_value settings, recipe;
+    bl_value request, in_dims, recipe, is_careful;
 } chunk_job;
-
-typedef struct chunk_result {
-    bl_value norms, sums;
-    bl_value outlier_count; /* from the quick function alone */
-} chunk_result;
 
 /* One chunk ------------------------------------------------------------------------------------ */
 
-static clip_settings settings_of(bl_value job) {
-    return UNPACK(clip_settings, UNPACK(chunk_job, job).settings);
-}
-
-bl_value mapped_after_first(bl_value args) {
-    bl_value *in_dims = scratch(item_count(args), sizeof *in_dims);
-    for (size_t i = 0; in_dims && i < item_count(args); i++)
-        in_dims[i] = i == 0 ? BL_NONE : bl_int(0);
-    return in_dims ? with_items(args, in_dims) : OUT_OF_MEMORY;
-}
-
-/* Gives (measures, pieces). */
-static bl_value run_example(bl_value state, bl_value args) {
-    const recipe *how = recipe_of(UNPACK(chunk_job, state).recipe);
-    bl_value params = bl_tree_leaves(items_of(args)[0]);
-    bl_value outputs = how ? graph_run(graph_of(how->recorded), args)
-                           : bl_tree_leaves(bl_apply(bl_grad(settings_of(state).loss), args));
-    TRY(params);
-    TRY(outputs);
-    bl_value *pieces = scratch(item_count(params), sizeof *pieces);
-    if (!pieces)
-        return OUT_OF_MEMORY;
-    for (size_t i = 0; i < item_count(params); i++)
-        pieces[i] =
-            piece_of(how ? &how->gradients[i] : NULL, items_of(outputs)[i], items_of(params)[i]);
-    bl_value all = with_items(params, pieces);
-    return BL_TUPLE(measure_pieces(all, params), all);
-}
-
-static bl_value run_examples(bl_value state, bl_value args) {
-    bl_randomness randomness = (bl_randomness)bl_as_int(settings_of(state).randomness);
-    return bl_apply(bl_vmap(function_with_state(run_example, state),
-                            .in_dims = mapped_after_first(args), .randomness = randomness),
-                    args);
-}
-
-/* Finding out whether there is an outlier would mean waiting for any other device. */
-static bool can_look_at(bl_value tensor) {
+bool can_look_at(bl_value tensor) {
     return !level_current() && meta_of(tensor).device_type == SHIM_CPU;
 }
 
-static bl_value weighted_sums(bl_value pieces, bl_value params, bl_value weights, bl_value kept) {
-    bl_value *sums = scratch(item_count(params), sizeof *sums);
-    if (!sums)
-        return OUT_OF_MEMORY;
-    for (size_t i = 0; i < item_count(params); i++) {
-        bl_scope scope = bl_enter();
-        sums[i] =
-            bl_leave(scope, weighted_sum(bl_at(pieces, i), items_of(params)[i], weights, kept));
-    }
-    return with_items(params, sums);
+static bl_value reduce_chunk(const chunk *c, bl_value packed) {
+    TRY(packed);
+    shim_modes saved = stop_autocast(); /* it would round the products to half precision */
+    chunk_result result = UNPACK(chunk_result, c->asked->kind->reduce(c));
+    shim_set_modes(&saved);
+    by_products others = UNPACK(by_products, packed);
+    return PACK(chunk_result, result.each, result.sums, result.outlier_count, others.aux,
+                others.outputs);
 }
 
-/* `found` is what run_examples gave. */
-static bl_value clip_chunk(bl_value found, bl_value params, bl_value max_norm, bool careful) {
-    bl_value pieces = bl_at(found, 1);
-    measures measured = UNPACK(measures, bl_at(found, 0));
-    double most = is_none(max_norm) ? INFINITY : bl_as_float(max_norm);
-    weighing w = weigh(measured, params, most);
-    TRY(w.ordinary);
-    bool looks = careful && can_look_at(w.norms);
-    bool mends = looks && !bl_as_int(bl_all(w.ordinary));
-    bl_value kept = mends ? w.ordinary : careful && !looks ? w.usable : BL_NONE;
-    bl_value sums = is_none(max_norm) ? BL_EMPTY : weighted_sums(pieces, params, w.weights, kept);
-    if (mends)
-        TRY(add_outliers(pieces, params, w.ordinary, most, w.norms, sums));
-    if (careful)
-        return PACK(chunk_result, w.norms, sums, BL_NONE);
-    return PACK(chunk_result, measured.norm, sums,
-                bl_sum(bl_where(w.ordinary, 0, bl_ones_like(measured.norm))));
+static bl_value note_size(bl_value leaf, bl_value in_dim, const tree_path *path, void *size) {
+    (void)path;
+    if (!is_none(in_dim) && !is_none(leaf))
+        *(int64_t *)size = is_ragged(leaf) ? (int64_t)item_count(leaf) : bl_size(leaf, 0);
+    return BL_NONE;
 }
 
-static bl_value run_chunk(bl_value state, bl_value args, bool careful) {
-    bl_value found = run_examples(state, args), params = bl_tree_leaves(items_of(args)[0]);
+static bl_value run_chunk(bl_value state, bl_value both) {
+    chunk_job job = UNPACK(chunk_job, state);
+    bl_value args = bl_at(both, 1),
+             found = run_examples(job.request, job.recipe, args, job.in_dims);
     TRY(found);
-    TRY(params);
-    shim_modes saved = stop_autocast(); /* it would round the sum's products to half precision */
-    bl_value result = clip_chunk(found, params, settings_of(state).max_norm, careful);
+    chunk c = {request_of(job.request), bl_tree_leaves(items_of(args)[0]), bl_at(both, 0),
+               bl_at(found, 0), .is_careful = bl_as_int(job.is_careful)};
+    TRY(c.params);
+    TRY(map_examples(args, job.in_dims, "in_dims", note_size, &c.size));
+    return reduce_chunk(&c, bl_at(found, 1));
+}
+
+bl_value way_with(bl_value asked, bl_value in_dims, bl_value recipe_or_reason) {
+    bl_value how = recipe_of(recipe_or_reason) ? recipe_or_reason : BL_NONE;
+    bl_value careful =
+        function_with_state(run_chunk, PACK(chunk_job, asked, in_dims, how, bl_bool(true)));
+    /* A plan that serves one call does not repay its making. */
+    if (is_none(how) || request_of(asked)->options.record_each_call)
+        return PACK(chunk_way, recipe_or_reason, careful, BL_NONE, BL_NONE);
+    bl_value quick =
+        function_with_state(run_chunk, PACK(chunk_job, asked, in_dims, how, bl_bool(false)));
+    return PACK(chunk_way, how, careful, compile_quietly(careful),
+                request_of(asked)->kind->has_outliers ? compile_quietly(quick) : BL_NONE);
+}
+
+const recipe *recipe_of_way(bl_value way) {
+    return recipe_of(UNPACK(chunk_way, way).recipe);
+}
+
+static bl_value run_functions(chunk_way way, bl_value both) {
+    if (is_none(way.planned))
+        return bl_apply(way.careful, both);
+    if (is_none(way.quick) || !can_look_at(bl_at(bl_tree_leaves(bl_at(bl_at(both, 1), 0)), 0)))
+        return bl_apply(way.planned, both);
+    bl_value result = bl_apply(way.quick, both);
+    TRY(result);
+    bool right = bl_as_float(UNPACK(chunk_result, result).outlier_count) == 0;
+    return right ? result : bl_apply(way.careful, both);
+}
+
+bl_value run_way(bl_value way, bl_value operands, bl_value args) {
+    bl_value both = BL_TUPLE(operands, args);
+    TRY(way);
+    TRY(both);
+    /* A recipe has autocast's conversions in it. */
+    shim_modes saved = recipe_of_way(way) ? stop_autocast() : shim_get_modes();
+    bl_value result = run_functions(UNPACK(chunk_way, way), both);
     shim_set_modes(&saved);
     return result;
 }
 
-static bl_value run_quickly(bl_value state, bl_value args) {
-    return run_chunk(state, args, false);
-}
-
-static bl_value run_carefully(bl_value state, bl_value args) {
-    return run_chunk(state, args, true);
-}
-
-bl_value way_with(bl_value settings, bl_value recipe_or_none) {
-    bl_value state = PACK(chunk_job, settings, recipe_or_none);
-    bl_value careful = function_with_state(run_carefully, state);
-    /* A plan that serves one call does not repay its making. */
-    if (is_none(recipe_or_none) || bl_as_int(UNPACK(clip_settings, settings).record_each_call))
-        return PACK(clip_way, recipe_or_none, careful, BL_NONE, BL_NONE);
-    return PACK(clip_way, recipe_or_none, careful, compile_quietly(careful),
-                compile_quietly(function_with_state(run_quickly, state)));
-}
-
 /* The batch ------------------------------------------------------------------------------------ */
 
+/* An example's memory, with what the statistic needs for the parameter that takes most. */
+static double example_bytes(const batch *b, const recipe *how) {
+    const factor_costs *costs = &request_of(b->request)->kind->costs;
+    double most = 0;
+    for (size_t i = 0; i < how->count; i++) {
+        factor_sizes sizes = sizes_of_terms(&how->gradients[i]);
+        if (how->gradients[i].method == FACTORED)
+            most = fmax(most, working_elements(costs, sizes, b->width) *
+                                  (double)dtype_size(summing_dtype(items_of(b->params)[i])));
+    }
+    return (how->example_bytes + most) * (double)output_count_of(how) + 1;
+}
+
 static int64_t chunk_size_for(const batch *b, const recipe *how) {
+    const request *asked = request_of(b->request);
+    if (asked->options.randomness == BL_RANDOMNESS_SAME && (!how || how->draws))
+        return b->size;
+    if (asked->options.chunk_size)
+        return asked->options.chunk_size;
     double param_bytes = 1;
     for (size_t i = 0; i < item_count(b->params); i++)
         param_bytes +=
@@ -144,30 +128,14 @@ static int64_t chunk_size_for(const batch *b, const recipe *how) {
         fmax(on_cpu ? CPU_CHUNK_BYTES : GPU_CHUNK_BYTES,
              CHUNK_BYTES_PER_WEIGHT_BYTE * (param_bytes + (how ? how->captured_bytes : 0)));
     room = fmax(room, how ? (double)how->op_count * CHUNK_BYTES_PER_OP : 0);
-    double most = (double)bl_as_int(UNPACK(clip_settings, b->settings).chunk_size);
-    if (most == 0)
-        most = fmin(fmax(1, floor(room / (how ? how->example_bytes + 1 : param_bytes))),
-                    on_cpu ? MOST_IN_CPU_CHUNK : MOST_IN_GPU_CHUNK);
-    if (bl_as_int(UNPACK(clip_settings, b->settings).randomness) == BL_RANDOMNESS_SAME &&
-        (!how || how->draws))
-        return b->size;
-    return (int64_t)fmin(most, (double)b->size);
-}
-
-static bl_value run_part(clip_way way, bl_value args) {
-    if (is_none(way.quick))
-        return bl_apply(way.careful, args);
-    if (!can_look_at(bl_at(bl_tree_leaves(items_of(args)[0]), 0)))
-        return bl_apply(way.planned, args);
-    bl_value result = bl_apply(way.quick, args);
-    TRY(result);
-    bool right = bl_as_float(UNPACK(chunk_result, result).outlier_count) == 0;
-    return right ? result : bl_apply(way.careful, args);
+    room *= asked->kind->is_pairwise && how ? PAIRWISE_ROOM : 1;
+    return (int64_t)fmin(fmax(1, floor(room / (how ? example_bytes(b, how) : param_bytes))),
+                         on_cpu ? MOST_IN_CPU_CHUNK : MOST_IN_GPU_CHUNK);
 }
 
 typedef struct summing {
-    clip_way way;
-    bl_value *norms; /* of each chunk, retained */
+    bl_value way, operands;
+    bl_value *rows; /* (each, aux) of each chunk, retained */
     size_t count;
 } summing;
 
@@ -176,46 +144,60 @@ typedef struct partial_sums {
     bl_value total, run;
 } partial_sums;
 
-bl_value added(bl_value sums, bl_value more) {
-    if (is_none(sums) || is_none(more))
-        return is_none(sums) ? more : sums;
-    return bl_tree_map(bl_op(level_current() ? "add.Tensor" : "add_.Tensor"), BL_TUPLE(sums, more));
-}
-
-static bl_value widened(bl_value args, void *unused) {
+static bl_value widened(bl_value leaf, void *unused) {
     (void)unused;
-    return in_double_precision(bl_at(args, 0));
+    return in_double_precision(leaf);
 }
 
 static bl_value add_chunk(chunking *job, bl_value args, bl_value so_far) {
     summing *run = job->context;
-    bl_value result = run_part(run->way, args);
+    bl_value result = run_way(run->way, run->operands, args);
     TRY(result);
     chunk_result more = UNPACK(chunk_result, result);
-    run->norms[run->count++] = value_retain(more.norms);
+    run->rows[run->count++] = value_retain(BL_TUPLE(more.each, more.aux));
     partial_sums sums = UNPACK(partial_sums, so_far);
     sums.run = added(sums.run, more.sums);
     if (job->is_last)
         return added(sums.total, sums.run);
     if (run->count % CHUNKS_IN_RUN != 0)
         return PACK(partial_sums, sums.total, sums.run);
-    sums.run = bl_tree_map(bl_fn(widened, NULL), BL_TUPLE(sums.run));
-    return PACK(partial_sums, added(sums.total, sums.run), BL_NONE);
+    return PACK(partial_sums, added(sums.total, tree_map(sums.run, widened, NULL)), BL_NONE);
 }
 
 /* The chunks are of equal size, give or take one, so that few plans serve many batch sizes. */
-bl_value sum_chunks(const batch *b, bl_value way) {
+bl_value tally_chunks(const batch *b, bl_value way) {
     TRY(way);
-    summing run = {.way = UNPACK(clip_way, way)};
-    int64_t most = chunk_size_for(b, recipe_of(run.way.recipe));
-    run.norms = scratch((size_t)(b->size / most + 1), sizeof *run.norms);
-    if (!run.norms)
+    int64_t most = chunk_size_for(b, recipe_of_way(way));
+    if (b->is_deferred)
+        return tally_new(BL_NONE,
+                         PACK(deferred, way, b->args, b->in_dims, bl_int(b->size), bl_int(most)),
+                         BL_NONE);
+    summing run = {way, b->operands, scratch((size_t)(b->size / most + 1), sizeof *run.rows)};
+    if (!run.rows)
         return OUT_OF_MEMORY;
-    bl_value sums = run_chunks((chunking){b->args, mapped_after_first(b->args), b->size, most,
-                                          .even = true, add_chunk, &run});
-    bl_value norms = bl_tuple(run.count, run.norms);
+    bl_value sums =
+        run_chunks((chunking){b->args, b->in_dims, b->size, most, .even = true, add_chunk, &run});
+    bl_value rows = bl_tuple(run.count, run.rows);
     for (size_t i = 0; i < run.count; i++)
-        value_release(run.norms[i]);
+        value_release(run.rows[i]);
     TRY(sums);
-    return PACK(clipped, sums, run.count == 1 ? bl_at(norms, 0) : bl_cat(norms));
+    rows = rows_in_turn(rows);
+    return tally_new(sums, bl_at(rows, 0), bl_at(rows, 1));
+}
+
+static bl_value no_piece(bl_value param, void *unused) {
+    (void)param, (void)unused;
+    return BL_NONE;
+}
+
+bl_value tally_nothing(const batch *b) {
+    bl_value others = by_products_of_none(b);
+    if (b->is_deferred)
+        return tally_new(BL_NONE, PACK(deferred, BL_NONE, others, BL_NONE, bl_int(0), bl_int(1)),
+                         BL_NONE);
+    chunk c = {request_of(b->request), b->params, b->operands, tree_map(b->params, no_piece, NULL),
+               .is_careful = true};
+    TRY(c.pieces);
+    chunk_result result = UNPACK(chunk_result, reduce_chunk(&c, others));
+    return tally_new(result.sums, result.each, result.aux);
 }

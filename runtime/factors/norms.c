@@ -27,10 +27,6 @@ static size_t count_doubles(bl_value params) {
     return count;
 }
 
-bl_value norm_dtype(bl_value params) {
-    return count_doubles(params) ? BL_FLOAT64 : BL_FLOAT32;
-}
-
 /* Of the least precise of the summing dtypes. */
 typedef struct precision {
     double epsilon, least_root; /* squares underflow below the latter */
@@ -147,15 +143,15 @@ bl_value measure_pieces(bl_value pieces, bl_value params) {
 /* A batch's weights ---------------------------------------------------------------------------- */
 
 /* Each comparison is false for a NaN. */
-weighing weigh(measures found, bl_value params, double max_norm) {
+weighing weigh(measures found, bl_value params, bl_value max_norm) {
     precision p = precision_of(params);
-    double ignored = fmin(IGNORED_SLACK * p.least_root, p.epsilon * max_norm);
+    bl_value ignored = bl_clamp_max(bl_mul(max_norm, p.epsilon), IGNORED_SLACK * p.least_root);
     bl_value bound = bl_add(found.norm, found.slack);
-    bl_value exact = bl_le(found.slack, bl_clamp_min(bl_mul(found.norm, p.epsilon), ignored));
+    bl_value exact = bl_le(found.slack, bl_maximum(bl_mul(found.norm, p.epsilon), ignored));
     if (!is_none(found.uncancelled)) {
         bl_value least = bl_div(found.uncancelled, MOST_CANCELLATION);
-        exact =
-            bl_logical_and(exact, bl_le(least, bl_clamp_min(found.norm, fmin(max_norm, FLT_MAX))));
+        exact = bl_logical_and(
+            exact, bl_le(least, bl_maximum(found.norm, bl_clamp_max(max_norm, FLT_MAX))));
         bound = bl_maximum(bound, least);
     }
     bl_value excess = bl_clamp_min(bl_div(bound, max_norm), 1);

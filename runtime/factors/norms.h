@@ -10,9 +10,6 @@
 
 #include "factors/pieces.h"
 
-/* The dtype of a norm over the tuple `params`. */
-bl_value norm_dtype(bl_value params);
-
 /* The 2-norm of all elements, with a rounding error that barely grows with their number. */
 bl_value norm_of(bl_value x);
 
@@ -33,7 +30,7 @@ typedef struct weighing {
     bl_value ordinary; /* which implies `usable` */
 } weighing;
 
-/* From a batch of measures. `max_norm` may be infinite. */
-weighing weigh(measures found, bl_value params, double max_norm);
+/* From a batch of measures. `max_norm` is a 0-dim tensor of their dtype, and may be infinite. */
+weighing weigh(measures found, bl_value params, bl_value max_norm);
 
 #endif

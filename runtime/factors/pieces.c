@@ -1,12 +1,27 @@
-/* Makes pieces, and takes their weighted sums. */
+/* Makes pieces, forms them, and takes their weighted sums. */
 #include "factors/pieces.h"
 
 #include <batchlift/ops.h>
+#include <float.h>
 
 bl_value summing_dtype(bl_value tensor) {
     if (dtype_size(tensor) > (is_complex(tensor) ? sizeof(float) : 2))
         return bl_dtype_of(tensor);
     return is_complex(tensor) ? BL_COMPLEX64 : BL_FLOAT32;
+}
+
+bl_value real_dtype(bl_value dtype) {
+    if (!is_complex(dtype))
+        return dtype;
+    size_t part = dtype_size(dtype) / 2;
+    return part == sizeof(double) ? BL_FLOAT64 : part == sizeof(float) ? BL_FLOAT32 : BL_FLOAT16;
+}
+
+bl_value norm_dtype(bl_value params) {
+    for (size_t i = 0; i < item_count(params); i++)
+        if (bl_same(real_dtype(bl_dtype_of(items_of(params)[i])), BL_FLOAT64))
+            return BL_FLOAT64;
+    return BL_FLOAT32;
 }
 
 bl_value in_double_precision(bl_value x) {
@@ -98,6 +113,48 @@ bl_value piece_of(const gradient_recipe *how, bl_value output, bl_value param) {
     if (lookups)
         merge_rows(&f);
     return PACK(factored, f.left, f.right, f.rows, f.values);
+}
+
+/* A batch of pieces ---------------------------------------------------------------------------- */
+
+bool suits_factors(const factor_costs *costs, bl_value pieces, bl_value param, double width) {
+    if (!is_tuple(pieces))
+        return false;
+    factored f = UNPACK(factored, pieces);
+    factor_sizes sizes = {.columns = (double)bl_size(is_none(f.left) ? f.values : f.right, 2),
+                          .positions = is_none(f.left) ? 0 : (double)bl_size(f.left, 1),
+                          .lookups = is_none(f.rows) ? 0 : (double)bl_size(f.rows, 1)};
+    sizes.rows = (double)bl_numel(param) / sizes.columns;
+    return prefers_factors(costs, sizes, width);
+}
+
+bl_value real_rows(bl_value tensors, bl_value param) {
+    bl_value rows = cast(tensors, summing_dtype(param));
+    rows = is_complex(rows) ? bl_view_as_real(bl_resolve_conj(rows)) : rows;
+    return bl_reshape(rows,
+                      BL_TUPLE(bl_size(tensors, 0), bl_numel(param) * (1 + is_complex(param))));
+}
+
+bl_value formed_rows(bl_value pieces, bl_value param) {
+    if (!is_tuple(pieces))
+        return real_rows(pieces, param);
+    factored f = UNPACK(factored, pieces);
+    bl_value products = is_none(f.left) ? BL_NONE : bl_bmm(bl_transpose(f.left, 1, 2), f.right);
+    if (is_none(f.rows))
+        return bl_flatten(products, 1);
+    int64_t size = bl_size(f.rows, 0), rows = bl_numel(param) / bl_size(f.values, 2);
+    bl_value starts = bl_mul(bl_arange(size, BL_INT64, BL_NONE, bl_device_of(f.rows)), rows);
+    bl_value places = bl_flatten(bl_add(f.rows, bl_unsqueeze(starts, 1)));
+    bl_value values = bl_flatten(f.values, 0, 1);
+    bl_value all = is_none(products)
+                       ? bl_embedding_dense_backward(values, places, size * rows, -1, false)
+                       : bl_index_add(bl_flatten(products, 0, 1), 0, places, values);
+    return bl_reshape(all, BL_TUPLE(size, bl_numel(param)));
+}
+
+factored balanced(factored f) {
+    bl_value largest = bl_clamp_min(bl_amax(bl_abs(f.right), 2, true), FLT_MIN);
+    return (factored){bl_mul(f.left, largest), bl_div(f.right, largest), BL_NONE, BL_NONE};
 }
 
 /* A batch's sum -------------------------------------------------------------------------------- */

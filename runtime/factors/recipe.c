@@ -10,8 +10,6 @@
 #include "graph/signature.h"
 #include "value/tree.h"
 
-#include <batchlift/transforms.h>
-
 static void free_recipe(void *payload) {
     recipe *self = payload;
     for (size_t i = 0; i < self->count; i++)
@@ -27,7 +25,7 @@ recipe *recipe_of(bl_value object) {
 /* Recording ------------------------------------------------------------------------------------ */
 
 typedef struct trial {
-    bl_value loss;
+    bl_value gradient;
     const level *outer; /* the caller's recording, if any */
     bl_value marks;     /* retained: where the random generators stood before each draw */
 } trial;
@@ -60,12 +58,12 @@ static bl_value run_trial(bl_value args, void *context) {
     level *base;
     TRY(level_open(&trial_type, sizeof(trial_level), &base));
     ((trial_level *)base)->run = run;
-    bl_value gradients = bl_tree_leaves(bl_apply(bl_grad(run->loss), args));
+    bl_value both = bl_apply(run->gradient, args);
     level_close(base);
-    return gradients;
+    return BL_TUPLE(bl_tree_leaves(bl_at(both, 0)), bl_at(both, 1));
 }
 
-static bl_value record_example(bl_value loss, bl_value args) {
+static bl_value record_example(bl_value gradient, bl_value args) {
     level *outer = level_switch(NULL);
     shim_modes saved = shim_get_modes();
     if (outer) {
@@ -73,7 +71,7 @@ static bl_value record_example(bl_value loss, bl_value args) {
         modes.grad = false;
         shim_set_modes(&modes);
     }
-    trial run = {loss, outer, value_retain(BL_EMPTY)};
+    trial run = {gradient, outer, value_retain(BL_EMPTY)};
     bl_scope scope = bl_enter();
     bl_value recorded =
         bl_leave(scope, graph_record(FOR_UNROLLED_REPLAY, bl_fn(run_trial, &run), args, NULL));
@@ -85,6 +83,10 @@ static bl_value record_example(bl_value loss, bl_value args) {
 }
 
 /* Rewriting ------------------------------------------------------------------------------------ */
+
+static bl_value gradients_of(const graph *g) {
+    return items_of(g->outputs)[0];
+}
 
 /* A backward op may stay for its other results. */
 static bl_value skip_unused_gradients(graph *g, graph_node *node) {
@@ -100,16 +102,25 @@ static bl_value skip_unused_gradients(graph *g, graph_node *node) {
     return BL_NONE;
 }
 
+static bl_value is_mapped(bl_value leaf, bl_value in_dim, const tree_path *path, void *unused) {
+    (void)leaf, (void)path, (void)unused;
+    return bl_bool(!is_none(in_dim));
+}
+
 /* The sizes of all that depends on the example. Much of it is not alive at the same time. */
-static bl_value count_example_bytes(recipe *self, const graph *g) {
+static bl_value count_example_bytes(recipe *self, const graph *g, bl_value in_dims) {
     bool *mapped = scratch(g->value_count, sizeof *mapped);
-    size_t shared_inputs = self->count;
+    bl_value inputs =
+        bl_tree_leaves(tree_map_prefix(g->inputs, in_dims, "in_dims", is_mapped, NULL));
+    TRY(inputs);
     if (!mapped)
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < g->value_count; i++) {
         const graph_value *value = g->values[i];
-        mapped[i] = value->origin == FROM_INPUT && value->index >= shared_inputs;
-        if (value->origin == FROM_CAPTURE)
+        mapped[i] = value->origin == FROM_INPUT && bl_as_int(bl_at(inputs, value->index));
+        bool is_shared_argument =
+            value->origin == FROM_INPUT && !mapped[i] && value->index >= self->count;
+        if (value->origin == FROM_CAPTURE || is_shared_argument)
             self->captured_bytes += (double)bl_numel(value->ref) * (double)dtype_size(value->ref);
     }
     for (size_t i = 0; i < g->node_count; i++) {
@@ -132,24 +143,24 @@ static bl_value count_example_bytes(recipe *self, const graph *g) {
     /* A gradient that is the same for all examples, or that a product forms, also takes room. */
     for (size_t i = 0; i < self->count; i++) {
         bl_value param = bl_at(bl_tree_leaves(items_of(g->inputs)[0]), i);
-        const graph_value *formed = graph_value_of(g, items_of(g->outputs)[i]);
+        const graph_value *formed = graph_value_of(g, items_of(gradients_of(g))[i]);
         if (formed ? !mapped[formed->id] : self->gradients[i].method == MULTIPLIED)
             self->example_bytes += (double)bl_numel(param) * (double)dtype_size(param);
     }
     return BL_NONE;
 }
 
-static bl_value cut_at_factors(recipe *self, graph *g) {
+static bl_value cut_at_factors(recipe *self, graph *g, const factor_costs *costs) {
     bl_value *outputs = scratch(self->count, sizeof *outputs);
     if (!outputs)
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < self->count; i++)
-        TRY(outputs[i] = find_terms(g, items_of(g->outputs)[i], &self->gradients[i]));
-    TRY(graph_set_outputs(g, bl_tuple(self->count, outputs)));
+        TRY(outputs[i] = find_terms(g, items_of(gradients_of(g))[i], costs, &self->gradients[i]));
+    TRY(graph_set_outputs(g, BL_TUPLE(bl_tuple(self->count, outputs), bl_at(g->outputs, 1))));
     for (size_t i = 0; i < g->node_count; i++)
         if (op_is(g->nodes[i]->op, SKIPS_UNWANTED))
             TRY(skip_unused_gradients(g, g->nodes[i]));
-    return count_example_bytes(self, g);
+    return BL_NONE;
 }
 
 /* The loss has the parameters only as tensors of a derivative that has ended, which no later call
@@ -158,14 +169,15 @@ static bool keeps_only_parameters(const graph *g) {
     for (size_t i = 0; i < g->value_count; i++) {
         const graph_value *value = g->values[i];
         if (value->is_kept &&
-            (value->origin != FROM_INPUT || value->index >= item_count(g->outputs)))
+            (value->origin != FROM_INPUT || value->index >= item_count(gradients_of(g))))
             return false;
     }
     return g->doubts.kept == KEPT_ARGUMENTS;
 }
 
-bl_value recipe_new(bl_value loss, bl_value args, const graph_trust *earlier) {
-    bl_value recorded = record_example(loss, args);
+bl_value recipe_new(bl_value gradient, bl_value args, bl_value in_dims, const factor_costs *costs,
+                    const graph_trust *earlier) {
+    bl_value recorded = record_example(gradient, args);
     TRY(recorded);
     graph *g = graph_of(recorded);
     TRY(graph_hoist_guards(g));
@@ -179,7 +191,7 @@ bl_value recipe_new(bl_value loss, bl_value args, const graph_trust *earlier) {
         current_recording()->has_host_data = true;
     if (g->write_count > 0)
         return fail("the loss writes to a tensor from outside");
-    size_t count = item_count(g->outputs);
+    size_t count = item_count(gradients_of(g));
     recipe *self = memory_new(1, sizeof *self + count * sizeof *self->gradients);
     if (!self)
         return OUT_OF_MEMORY;
@@ -189,7 +201,8 @@ bl_value recipe_new(bl_value loss, bl_value args, const graph_trust *earlier) {
     self->count = count;
     bl_value object = object_new(self, free_recipe);
     TRY(object);
-    TRY(cut_at_factors(self, g));
+    TRY(cut_at_factors(self, g, costs));
+    TRY(count_example_bytes(self, g, in_dims));
     return object;
 }
 

@@ -17,12 +17,11 @@ bool add_term(term_search *s, term made, bl_value first, bl_value second) {
     return true;
 }
 
-bool collect_terms(term_search *s, bl_value ref, double scale) {
-    const graph_value *value = graph_value_of(s->g, ref);
+static bool follow(term_search *s, const graph_value *value, double scale) {
     const factor_entry *entry =
         value && value->node ? registry_find(RULES_FACTORS, value->node->op) : NULL;
-    if (!entry || entry->result != value->index || !is_floating(ref) || ++s->steps > MOST_STEPS ||
-        s->depth == MOST_DEPTH)
+    if (!entry || entry->result != value->index || !is_floating(value->ref) ||
+        ++s->steps > MOST_STEPS || s->depth == MOST_DEPTH)
         return false;
     s->depth++;
     bool whole = entry->collect(s, value->node, scale);
@@ -30,37 +29,47 @@ bool collect_terms(term_search *s, bl_value ref, double scale) {
     return whole;
 }
 
-/* Choosing ------------------------------------------------------------------------------------- */
-
-/* Costs are counted in multiply-adds within a matrix product. One in double precision, in a small
- * product, costs GRAM_COST; an element that is written and read back twice costs ELEMENT_COST. */
-enum { GRAM_COST = 3, ELEMENT_COST = 48 };
-
-static gradient_method cheapest_method(const gradient_recipe *found) {
-    if (found->term_count == 0)
-        return FACTORED;
-    const term *first = found->terms;
-    double positions = 0, lookups = 0;
-    for (const term *t = first; t < first + found->term_count; t++) {
-        if (t->rows != first->rows)
-            return AS_RECORDED;
-        *(t->kind == TERM_LOOKUP ? &lookups : &positions) += (double)t->positions;
-    }
-    double rows = (double)first->rows, columns = (double)first->columns;
-    /* Either way there is one product over all positions, for each example or for the batch. */
-    double formed = ELEMENT_COST * rows * columns;
-    double factored = positions * (rows + columns) * (ELEMENT_COST + GRAM_COST * positions) +
-                      lookups * columns * (2 * ELEMENT_COST + GRAM_COST * positions);
-    if (factored < formed)
-        return FACTORED;
-    return found->term_count > 1 && lookups == 0 && first->kind == TERM_PRODUCT ? MULTIPLIED
-                                                                                : AS_RECORDED;
+bool collect_terms(term_search *s, bl_value ref, double scale) {
+    const graph_value *value = graph_value_of(s->g, ref);
+    bool whole = follow(s, value, scale);
+    if (!whole && !s->found->obstacle && value && value->node)
+        s->found->obstacle = value->node->op->name;
+    return whole;
 }
 
-bl_value find_terms(const graph *g, bl_value gradient, gradient_recipe *found) {
+/* Choosing ------------------------------------------------------------------------------------- */
+
+factor_sizes sizes_of_terms(const gradient_recipe *found) {
+    factor_sizes sizes = {0};
+    for (size_t i = 0; i < found->term_count; i++) {
+        const term *t = &found->terms[i];
+        if (t->rows != found->terms[0].rows)
+            return (factor_sizes){0};
+        sizes.rows = (double)t->rows, sizes.columns = (double)t->columns;
+        *(t->kind == TERM_LOOKUP ? &sizes.lookups : &sizes.positions) += (double)t->positions;
+    }
+    return sizes;
+}
+
+static gradient_method cheapest_method(const gradient_recipe *found, const factor_costs *costs) {
+    if (found->term_count == 0)
+        return FACTORED;
+    factor_sizes sizes = sizes_of_terms(found);
+    if (sizes.rows == 0)
+        return AS_RECORDED;
+    if (keeps_factors(costs, sizes))
+        return FACTORED;
+    return found->term_count > 1 && sizes.lookups == 0 && found->terms[0].kind == TERM_PRODUCT
+               ? MULTIPLIED
+               : AS_RECORDED;
+}
+
+bl_value find_terms(const graph *g, bl_value gradient, const factor_costs *costs,
+                    gradient_recipe *found) {
     term_search s = {g, found};
     bool whole = bl_numel(gradient) == 0 || collect_terms(&s, gradient, 1);
-    found->method = whole ? cheapest_method(found) : AS_RECORDED;
+    found->term_count = whole ? found->term_count : 0;
+    found->method = whole ? cheapest_method(found, costs) : AS_RECORDED;
     bl_value output =
         found->method == AS_RECORDED ? gradient : bl_tuple(2 * found->term_count, s.operands);
     memory_free(s.operands);

@@ -144,14 +144,44 @@ BINDING(export_onnx) {
                           .input_names = ARG(4), .output_names = ARG(5));
 }
 
+/* From the tuple `args`, which is an Options of _statistics.py. */
+static bl_clip_options clip_options(bl_value args) {
+    return (bl_clip_options){sizeof(bl_clip_options),
+                             .in_dims = ARG(0),
+                             .chunk_size = INT(1),
+                             .randomness = INT(2),
+                             .axis_name = bl_kind_of(ARG(3)) == BL_KIND_NONE ? NULL : TEXT(3),
+                             .float32_sum = INT(4),
+                             .record_each_call = INT(5),
+                             .has_aux = INT(6),
+                             .by_group = INT(7),
+                             .two_batches = INT(8)};
+}
+
+#define OPTIONS ((const bl_clip_options[]){clip_options(ARG(1))})
+
 BINDING(clipped_grad) {
-    return bl_clipped_grad(ARG(0), bl_as_float(ARG(1)), .chunk_size = INT(2), .randomness = INT(3),
-                           .float32_sum = INT(4), .record_each_call = INT(5));
+    return bl_clipped_grad_tree_with(ARG(0), ARG(2), OPTIONS);
 }
 
 BINDING(grad_norms) {
-    return bl_grad_norms(ARG(0), .chunk_size = INT(1), .randomness = INT(2),
-                         .record_each_call = INT(3));
+    return bl_grad_norms_with(ARG(0), OPTIONS);
+}
+
+BINDING(grad_gram) {
+    return bl_grad_gram_with(ARG(0), OPTIONS);
+}
+
+BINDING(grad_dots) {
+    return bl_grad_dots_with(ARG(0), OPTIONS);
+}
+
+BINDING(grad_projections) {
+    return bl_grad_projections_with(ARG(0), INT(2), INT(3), OPTIONS);
+}
+
+BINDING(grad_squares) {
+    return bl_grad_squares_with(ARG(0), OPTIONS);
 }
 
 BINDING(axis_size) {
@@ -274,6 +304,10 @@ const binding bindings[] = {
     {"export_onnx", export_onnx},
     {"clipped_grad", clipped_grad},
     {"grad_norms", grad_norms},
+    {"grad_gram", grad_gram},
+    {"grad_dots", grad_dots},
+    {"grad_projections", grad_projections},
+    {"grad_squares", grad_squares},
     {"axis_size", axis_size},
     {"axis_index", axis_index},
     {"axis_sum", axis_sum},

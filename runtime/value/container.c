@@ -158,6 +158,15 @@ bl_value tuple_prepend(bl_value item, bl_value tuple) {
     return tuple_with(tuple, item, false);
 }
 
+bl_value tuple_without(bl_value tuple, size_t index) {
+    TRY(tuple);
+    size_t count = item_count(tuple) - 1;
+    bl_value *items = scratch(count, sizeof *items);
+    for (size_t i = 0; items && i < count; i++)
+        items[i] = items_of(tuple)[i + (i >= index)];
+    return items ? bl_tuple(count, items) : OUT_OF_MEMORY;
+}
+
 ptrdiff_t key_index(bl_value dict, const char *key) {
     const bl_value *keys = keys_of(dict);
     for (size_t i = 0, count = keys ? item_count(dict) : 0; i < count; i++)

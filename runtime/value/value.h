@@ -122,6 +122,9 @@ void *unpack_(bl_value tuple, void *members, size_t size);
 bl_value tuple_append(bl_value tuple, bl_value item);
 bl_value tuple_prepend(bl_value item, bl_value tuple);
 
+/* A tuple without its item at `index`, which it must have. */
+bl_value tuple_without(bl_value tuple, size_t index);
+
 /* The position of `key` in a dict, or -1. */
 ptrdiff_t key_index(bl_value dict, const char *key);
 

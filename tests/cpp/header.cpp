@@ -391,6 +391,35 @@ START_TEST(a_module_s_jacobian_is_exported) {
 }
 END_TEST
 
+START_TEST(statistics_of_gradients_keep_their_types) {
+    using Params = std::map<std::string, Tensor>;
+    const Params params{{"w", at::randn({3})}, {"b", at::randn({})}};
+    const Tensor xs = at::randn({4, 3}), scale = at::full({}, 2.0);
+    const Tensor formed = at::cat({xs, at::ones({4, 1})}, 1), gram = formed.mm(formed.t());
+    const auto loss = [](const Params &p, const Tensor &x) { return p.at("w").dot(x) + p.at("b"); };
+    assert_close(bl::grad_gram(loss)(params, xs), gram);
+    assert_close(bl::grad_gram(loss, {}, bl::TwoBatches{})(params, {xs.slice(0, 0, 1)}, {xs}),
+                 gram.slice(0, 0, 1));
+    assert_close(bl::grad_dots(loss)(params, {{"w", xs}, {"b", at::ones({4})}}, xs), gram);
+    assert_close(bl::grad_squares(loss)(params, xs).at("w"), xs.square().sum(0));
+    const auto project = bl::grad_projections(loss, 5, 7);
+    const Tensor one_id = at::zeros({4}, at::kLong);
+    assert_close(bl::grad_projections(loss, 5, 7, {}, bl::ByGroup{})(params, one_id, xs),
+                 project(params, xs).sum(0, true));
+
+    const auto scaled = [&](const Params &p, const Tensor &x, const Tensor &by) {
+        return bl::WithAux{loss(p, x) * by, x.sum()};
+    };
+    const std::map<std::string, double> bounds{{"w", 1e9}, {"b", 0.5}};
+    const auto [sum, norms, aux] = bl::clipped_grad(
+        scaled, bounds, {.in_dims = bl::tuple(bl::none, 0, bl::none)})(params, xs, scale);
+    assert_close(sum.at("w"), 2 * xs.sum(0));
+    assert_close(sum.at("b"), at::full({}, 2.0));
+    assert_close(norms.at("w"), 2 * xs.norm(2, 1));
+    assert_close(aux, xs.sum(1));
+}
+END_TEST
+
 START_TEST(clipping_and_collectives) {
     const Tensor w = at::randn({3}), xs = at::randn({4, 3}), lengths = xs.norm(2, 1);
     const auto loss = [](const Tensor &weights, const Tensor &x) { return weights.dot(x); };
@@ -420,8 +449,9 @@ int main() {
          {transforms_take_functions_and_lambdas, control_flow_takes_lambdas,
           elementwise_functions_take_tensors, trees_and_aux_keep_their_types, errors_are_exceptions,
           a_module_s_jacobian_is_exported, an_unmodified_module_gets_per_example_gradients,
-          clipping_and_collectives, a_saved_model_is_a_function,
-          a_loaded_torchscript_module_does_too, a_script_is_unoptimised_only_inside_a_transform,
+          clipping_and_collectives, statistics_of_gradients_keep_their_types,
+          a_saved_model_is_a_function, a_loaded_torchscript_module_does_too,
+          a_script_is_unoptimised_only_inside_a_transform,
           substitution_follows_a_fork_and_refuses_a_thread, examples_may_disagree_and_be_ragged,
           hooks_and_plain_autograd_are_right_or_refused, an_autograd_function_is_right_or_refused,
           a_custom_op_loops_until_it_has_a_rule, a_custom_op_s_autograd_kernel_nests})

@@ -182,6 +182,24 @@ static bl_value call_op(void) {
     return bl_call(below(2) ? f : op_function(op), (size_t)op->param_count, args);
 }
 
+static bl_value statistic(bl_value f) {
+    static bl_value (*const plain[])(bl_value, const bl_clip_options *) = {
+        bl_grad_norms_with, bl_grad_gram_with, bl_grad_dots_with, bl_grad_squares_with};
+    bl_clip_options options = {sizeof options,          RARE_INTEGER,         below(4),
+                               .in_dims = RARELY(TREE), .has_aux = !below(6), .by_group = !below(6),
+                               .two_batches = !below(9)};
+    switch (below(6)) {
+    case 0:
+        return bl_clipped_grad_with(f, bl_as_float(fresh(BL_KIND_FLOAT)), &options);
+    case 1:
+        return bl_clipped_grad_tree_with(f, TREE, &options);
+    case 2:
+        return bl_grad_projections_with(f, below(5), RARE_INTEGER, &options);
+    default:
+        return plain[below(4)](f, &options);
+    }
+}
+
 static bl_value transform(bl_value f) {
     static bl_value (*const derivatives[])(bl_value, const bl_grad_options *) = {
         bl_grad_with, bl_grad_with, bl_grad_and_value_with, bl_vjp_with, bl_jvp_with, bl_hvp_with};
@@ -205,8 +223,7 @@ static bl_value transform(bl_value f) {
     case 7:
         return below(2) ? bl_report(f) : bl_substitute(f, TREE);
     case 8:
-        return below(2) ? bl_clipped_grad(f, bl_as_float(fresh(BL_KIND_FLOAT)))
-                        : bl_grad_norms(f, .chunk_size = RARE_INTEGER, .randomness = below(4));
+        return statistic(f);
     default:
         return bl_vmap(f, .in_dims = POSITIONS, .out_dims = POSITIONS, .chunk_size = RARE_INTEGER,
                        .randomness = below(30) ? below(3) : 7, .axis_name = text(),

@@ -1,10 +1,10 @@
 /* clipped_grad and grad_norms, against the loop. */
-#include "factors/recipe.h"
 #include "tests/support/programs.h"
 #include "value/tree.h"
 #include "workloads.h"
 
 #include <math.h>
+#include <string.h>
 
 /* (sum, norms), one example at a time. */
 static bl_value by_loop(bl_value loss, double max_norm, bl_value args) {
@@ -36,12 +36,12 @@ static void assert_matches(bl_value loss, bl_value args) {
     assert_close_within(bl_apply(bl_grad_norms(loss), args), norms, tolerance);
 }
 
-/* How the first parameter's gradient is handled. */
-static gradient_method method_for(bl_value loss, bl_value args) {
-    bl_value example = BL_TUPLE(bl_at(args, 0), bl_select(bl_at(args, 1), 0, 0));
-    bl_value made = recipe_new(loss, example, NULL);
-    assert_ok(made);
-    return recipe_of(made)->gradients[0].method;
+/* Whether the plan has these words about the first parameter. */
+static bool first_is(const char *words, bl_value loss, bl_value args) {
+    bl_value plan = bl_plan_of(bl_grad_norms(loss), args);
+    assert_ok(plan);
+    const char *way = strstr(bl_as_string(plan), "]: ");
+    return way && strncmp(way + 3, words, strlen(words)) == 0;
 }
 
 enum { WIDE = 24, USES = 18 };
@@ -101,8 +101,7 @@ TEST_ROUNDS(each_use_of_a_weight, USES) {
     static const int positions[] = {1, 3, 40};
     for (size_t i = 0; i < COUNT_OF(positions); i++)
         assert_matches(loss, BL_TUPLE(w, RANDOM(5, positions[i], WIDE)));
-    ck_assert_int_eq(method_for(loss, BL_TUPLE(w, RANDOM(1, 3, WIDE))),
-                     _i < 14 ? FACTORED : AS_RECORDED);
+    ck_assert(first_is(_i < 14 ? "factors" : "formed", loss, BL_TUPLE(w, RANDOM(1, 3, WIDE))));
 }
 
 static bl_value to_float32(bl_value leaf, void *unused) {
@@ -151,7 +150,7 @@ TEST_ROUNDS(convolutions_of_every_geometry, 14) {
         BL_TUPLE(bl_mul(bl_randn(dims_value(&weight), BL_FLOAT64), 0.1), RANDOM(32), RANDOM(1));
     bl_value args = BL_TUPLE(params, bl_randn(dims_value(&images), BL_FLOAT64));
     assert_matches(bl_fn(convolved, &_i), args);
-    ck_assert_int_eq(method_for(bl_fn(convolved, &_i), args), _i < 12 ? FACTORED : AS_RECORDED);
+    ck_assert(first_is(_i < 12 ? "factors" : "formed", bl_fn(convolved, &_i), args));
 }
 
 /* The gradient is the outer product of ones with the difference of the two rows. */
@@ -165,7 +164,7 @@ TEST_ROUNDS(cancellation_does_not_shrink_a_norm, 2) {
     bl_value large = bl_mul(RANDOM(50, 1, 64), _i ? 1e9 : 1e4);
     bl_value xs = cast(bl_add(large, RANDOM(50, 2, 64)), dtype),
              args = BL_TUPLE(bl_ones(BL_TUPLE(64, 64), dtype), xs);
-    ck_assert_int_eq(method_for(FN(difference_of_rows), args), FACTORED);
+    ck_assert(first_is("factors", FN(difference_of_rows), args));
     bl_value truth = bl_mul(bl_linalg_vector_norm(bl_diff(xs, 1, 1), 2, BL_TUPLE(1, 2)), 8);
     bl_value ratios = bl_div(bl_apply(bl_grad_norms(FN(difference_of_rows)), args), truth);
     ck_assert_double_ge(bl_as_float(bl_min(ratios)), 1 - 1e-6);
@@ -392,11 +391,44 @@ TEST(misuse_is_named) {
 }
 
 TEST_ROUNDS(the_benchmark_models_have_recipes, WORKLOAD_COUNT) {
-    bl_value args = workloads[_i].draw(1);
-    bl_value made =
-        recipe_new(FN(workloads[_i].loss),
-                   BL_TUPLE(ARG(0), bl_select(ARG(1), 0, 0), bl_select(ARG(2), 0, 0)), NULL);
-    assert_ok(made);
-    /* The weight of the last dense layer. */
-    ck_assert_int_eq(recipe_of(made)->gradients[recipe_of(made)->count - 2].term_count, 1);
+    bl_value plan = bl_plan_of(bl_grad_norms(FN(workloads[_i].loss)), workloads[_i].draw(1));
+    assert_ok(plan);
+    ck_assert_ptr_nonnull(strstr(bl_as_string(plan), "from products at 1 position"));
+}
+
+FUNCTION(weighted_elements) {
+    return bl_sum(bl_mul(ARG(0), ARG(1)));
+}
+
+TEST_ROUNDS(statistics_of_each_use_of_a_weight, USES) {
+    bl_value loss = bl_fn(one_use, &(unsigned){(unsigned)_i}), w = RANDOM(WIDE, WIDE);
+    bl_value xs = RANDOM(5, 1 + _i % 3, WIDE), directions = RANDOM(2, WIDE, WIDE);
+    bl_value each = loop(bl_grad(loss), BL_TUPLE(BL_NONE, 0), BL_TUPLE(w, xs));
+    bl_value rows = bl_flatten(each, 1);
+    assert_close(BL_CALL(bl_grad_gram(loss, .chunk_size = 3), w, xs), bl_mm(rows, bl_t(rows)));
+    assert_close(BL_CALL(bl_grad_squares(loss), w, xs), bl_sum(bl_square(each), 0));
+    assert_close(BL_CALL(bl_grad_dots(loss), w, directions, xs),
+                 bl_mm(rows, bl_t(bl_flatten(directions, 1))));
+    assert_close(BL_CALL(bl_grad_projections(loss, 3, _i), w, xs),
+                 BL_CALL(bl_grad_projections(FN(weighted_elements), 3, _i), w, each));
+}
+
+TEST(options_from_the_first_release_leave_the_later_ones_out) {
+    bl_clip_options options;
+    memset(&options, 0xff, sizeof options);
+    options.size = offsetof(bl_clip_options, in_dims);
+    options.chunk_size = 0, options.randomness = BL_RANDOMNESS_ERROR, options.axis_name = NULL;
+    options.float32_sum = options.record_each_call = false;
+    assert_close(BL_CALL(bl_grad_norms_with(bl_op("dot"), &options), f64("[0]"), f64("[[-2]]")),
+                 f64("[2]"));
+}
+
+TEST(max_norm_is_a_number_or_a_value) {
+    bl_value args = BL_TUPLE(f64("[0]"), f64("[[5]]")), bound = f64("3");
+    bl_value clipped = bl_clipped_grad(bl_op("dot"), bound);
+    assert_close(bl_at(bl_apply(clipped, args), 0), f64("[3]"));
+    bl_fill_(bound, 2);
+    assert_close(bl_at(bl_apply(clipped, args), 0), f64("[2]"));
+    assert_close(bl_at(bl_apply(bl_clipped_grad(bl_op("dot"), 1.0L), args), 0), f64("[1]"));
+    assert_fails(bl_grad_dots(bl_op("dot"), .two_batches = true), "grad_gram does");
 }

@@ -157,6 +157,10 @@ FUNCTION(loops) {
                     bl_scan(FN(accumulate), ARG(1), bl_narrow(ARG(0), 0, 0, 2)));
 }
 
+FUNCTION(squares_by_group) {
+    return BL_CALL(bl_grad_squares(FN(loss), .by_group = true), ARG(0), bl_arange(2), ARG(1));
+}
+
 /* The second call replays what the first recorded. */
 static bl_value call_twice(bl_value f, bl_value args) {
     return BL_TUPLE(bl_apply(f, args), bl_apply(f, args));
@@ -166,7 +170,7 @@ static bl_value twice(bl_value f) {
     return function_with_state(call_twice, f);
 }
 
-enum { FEATURES = 29 };
+enum { FEATURES = 32 };
 
 /* Only the one that is asked for is made, since making it may fail. */
 static bl_value feature(int number, const char *path) {
@@ -202,6 +206,9 @@ static bl_value feature(int number, const char *path) {
     FEATURE(twice(bl_compile(per_example(bl_grad(FN(loss))))));
     FEATURE(twice(bl_clipped_grad(FN(loss), 0.5)));
     FEATURE(bl_grad_norms(FN(layers), .chunk_size = 1));
+    FEATURE(bl_grad_gram(bl_op("linear"), .chunk_size = 1));
+    FEATURE(bl_grad_projections(FN(loss), 4, 0));
+    FEATURE(FN(squares_by_group));
     FEATURE(twice(bl_compile(per_example(bl_grad(FN(layers))))));
     FEATURE(bl_fn(export_bytes, (void *)path));
     FEATURE(FN(elementwise));

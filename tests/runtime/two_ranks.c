@@ -50,6 +50,7 @@ static void check_results(const char *path) {
              labels = bl_narrow(bl_at(data, 1), 0, 0, 101);
     bl_value alone = BL_CALL(bl_clipped_grad(bl_fn(digits_loss, NULL), 1), params, images, labels);
     bl_value clipped = bl_clipped_grad(bl_fn(digits_loss, NULL), 1, .axis_name = "batch");
+    bl_value squares = bl_grad_squares(bl_fn(digits_loss, NULL), .axis_name = "batch");
     bl_value mixed = bl_vmap(bl_grad(bl_fn(mix, NULL)), .axis_name = "batch");
     static const int64_t cuts[] = {0, 3, 50, 101};
     for (size_t i = 0; i < sizeof cuts / sizeof *cuts; i++) {
@@ -57,6 +58,9 @@ static void check_results(const char *path) {
         expect_close("the clipped sum",
                      across(clipped, BL_TUPLE(params, shard(images, cut), shard(labels, cut))),
                      BL_TUPLE(bl_at(alone, 0), shard(bl_at(alone, 1), cut)));
+        expect_close("the sum of squares",
+                     across(squares, BL_TUPLE(params, shard(images, cut), shard(labels, cut))),
+                     BL_CALL(bl_grad_squares(bl_fn(digits_loss, NULL)), params, images, labels));
         expect_close("gradients through collectives", across(mixed, BL_TUPLE(shard(xs, cut))),
                      shard(BL_CALL(mixed, xs), cut));
     }

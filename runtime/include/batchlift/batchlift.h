@@ -14,6 +14,7 @@
 #include <batchlift/io.h>
 #include <batchlift/model.h>
 #include <batchlift/settings.h>
+#include <batchlift/statistics.h>
 #include <batchlift/tensor.h>
 #include <batchlift/transforms.h>
 #include <batchlift/value.h>

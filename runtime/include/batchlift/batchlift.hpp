@@ -7,6 +7,7 @@
 
 #include <batchlift/control.hpp>
 #include <batchlift/convert.hpp>
+#include <batchlift/statistics.hpp>
 #include <torch/csrc/jit/api/function_impl.h>
 
 #include <set>
@@ -21,13 +22,6 @@ struct VmapOptions {
     bl_fallback fallback = BL_FALLBACK_INHERIT;
     const char *axis_name = nullptr;
     int64_t memory_budget = 0;
-};
-
-struct ClipOptions {
-    int64_t chunk_size = 0;
-    bl_randomness randomness = BL_RANDOMNESS_ERROR;
-    const char *axis_name = nullptr;
-    bool float32_sum = false, record_each_call = false;
 };
 
 struct JacobianOptions {
@@ -88,37 +82,6 @@ template <typename Args, size_t I> struct Select<Args, I> {
     static bl_value argnums() { return to(I); }
 };
 template <typename Args> struct Select<Args> : Select<Args, 0> {};
-
-// `Tree` with each tensor replaced by a `Leaf`.
-template <typename Tree, typename Leaf> struct Graft {
-    using type = Leaf;
-};
-template <typename T, typename Leaf> struct Graft<std::vector<T>, Leaf> {
-    using type = std::vector<typename Graft<T, Leaf>::type>;
-};
-template <typename T, typename Leaf> struct Graft<std::map<std::string, T>, Leaf> {
-    using type = std::map<std::string, typename Graft<T, Leaf>::type>;
-};
-template <typename... T, typename Leaf> struct Graft<std::tuple<T...>, Leaf> {
-    using type = std::tuple<typename Graft<T, Leaf>::type...>;
-};
-template <typename... T, typename Leaf> struct Graft<std::pair<T...>, Leaf> {
-    using type = std::pair<typename Graft<T, Leaf>::type...>;
-};
-
-// What a result that may be a WithAux means for a derivative's result.
-template <typename R> struct Aux {
-    static constexpr bool present = false;
-    using Result = R;
-    template <typename T> using Beside = T;
-    template <typename... T> using After = std::tuple<T...>;
-};
-template <typename R, typename A> struct Aux<WithAux<R, A>> {
-    static constexpr bool present = true;
-    using Result = R;
-    template <typename T> using Beside = WithAux<T, A>;
-    template <typename... T> using After = std::tuple<T..., A>;
-};
 
 // The types and options for differentiating the function type F by its arguments I...
 template <typename F, size_t... I> struct Derivative : Aux<typename FunctionOf<F>::Result> {
@@ -335,24 +298,6 @@ template <typename F, typename... Args>
 std::string plan_of(const F &compiled, const Args &...args) {
     return detail::call<std::string>(
         [&] { return bl_plan_of(compiled.handle(), tuple(args...).handle()); });
-}
-
-// Takes (params, a batch...) and gives (the sum of the clipped gradients, the norms).
-template <typename F> auto clipped_grad(F &&loss, double max_norm, const ClipOptions &given = {}) {
-    const detail::Scope scope;
-    const bl_clip_options options{sizeof options,  given.chunk_size,  given.randomness,
-                                  given.axis_name, given.float32_sum, given.record_each_call};
-    using Pair = std::tuple<typename detail::Derivative<F>::Gradient, at::Tensor>;
-    return typename FunctionOf<F>::template Returning<Pair>(
-        bl_clipped_grad_with(FunctionOf<F>(std::forward<F>(loss)).handle(), max_norm, &options));
-}
-
-template <typename F> auto grad_norms(F &&loss, const ClipOptions &given = {}) {
-    const detail::Scope scope;
-    const bl_clip_options options{sizeof options,  given.chunk_size,  given.randomness,
-                                  given.axis_name, given.float32_sum, given.record_each_call};
-    return typename FunctionOf<F>::template Returning<at::Tensor>(
-        bl_grad_norms_with(FunctionOf<F>(std::forward<F>(loss)).handle(), &options));
 }
 
 // The collectives of <batchlift/collectives.h>.

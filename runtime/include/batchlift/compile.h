@@ -25,7 +25,9 @@ typedef struct bl_compile_options {
 BL_API bl_value bl_compile_with(bl_value f, const bl_compile_options *options);
 
 /* A string that lists the plan that a compiled function has for the tuple `args`, or says why it
- * runs eagerly on them. Calls the function on them if it has not met such arguments yet. */
+ * runs eagerly on them. Calls the function on them if it has not met such arguments yet.
+ * It also takes a function of clipping.h or statistics.h, and says which way each parameter takes.
+ */
 BL_API bl_value bl_plan_of(bl_value compiled, bl_value args);
 
 /* Whether the plans that are made from now on, in any thread, leave plain matrix products to

@@ -168,6 +168,37 @@ template <typename Signature> struct FunctionFor<Function<Signature>> {
     using type = Function<Signature>;
 };
 
+// `Tree` with each tensor replaced by a `Leaf`.
+template <typename Tree, typename Leaf> struct Graft {
+    using type = Leaf;
+};
+template <typename T, typename Leaf> struct Graft<std::vector<T>, Leaf> {
+    using type = std::vector<typename Graft<T, Leaf>::type>;
+};
+template <typename T, typename Leaf> struct Graft<std::map<std::string, T>, Leaf> {
+    using type = std::map<std::string, typename Graft<T, Leaf>::type>;
+};
+template <typename... T, typename Leaf> struct Graft<std::tuple<T...>, Leaf> {
+    using type = std::tuple<typename Graft<T, Leaf>::type...>;
+};
+template <typename... T, typename Leaf> struct Graft<std::pair<T...>, Leaf> {
+    using type = std::pair<typename Graft<T, Leaf>::type...>;
+};
+
+// What a result that may be a WithAux means for a derivative's result.
+template <typename R> struct Aux {
+    static constexpr bool present = false;
+    using Result = R;
+    template <typename T> using Beside = T;
+    template <typename... T> using After = std::tuple<T...>;
+};
+template <typename R, typename A> struct Aux<WithAux<R, A>> {
+    static constexpr bool present = true;
+    using Result = R;
+    template <typename T> using Beside = WithAux<T, A>;
+    template <typename... T> using After = std::tuple<T..., A>;
+};
+
 template <typename Tuple> bl_value tuple_to(const Tuple &items) {
     return std::apply(
         [](const auto &...item) {

@@ -6,7 +6,6 @@ from torch.func import functional_call, replace_all_batch_norm_modules_, stack_m
 # This one goes first: it checks that the extension can be loaded.
 from . import _libtorch  # noqa: F401  # isort: skip
 from . import _host
-from ._clipping import clipped_grad, grad_norms
 from ._collectives import (
     all_gather,
     all_to_all,
@@ -28,6 +27,14 @@ from ._native import Error, Ragged
 from ._native import version as __version__
 from ._ragged import ragged
 from ._settings import empty_pool, set_fallback, set_pool_limit, set_use_blas
+from ._statistics import (
+    clipped_grad,
+    grad_dots,
+    grad_gram,
+    grad_norms,
+    grad_projections,
+    grad_squares,
+)
 from ._transforms import (
     grad,
     grad_and_value,
@@ -65,7 +72,11 @@ __all__ = [
     "functional_call",
     "grad",
     "grad_and_value",
+    "grad_dots",
+    "grad_gram",
     "grad_norms",
+    "grad_projections",
+    "grad_squares",
     "hessian",
     "hvp",
     "jacfwd",

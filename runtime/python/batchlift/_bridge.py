@@ -5,6 +5,7 @@ Any other node becomes a dict of its children, led by a tag that names its kind 
 binding has to know how a transform arranges its results.
 """
 
+import enum
 import functools
 import itertools
 import math
@@ -22,6 +23,8 @@ from . import _native
 from ._mappings import Outline, outline_of
 
 _LEAVES = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
+# Objects that cannot change, so that a recording may take them for granted.
+CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, enum.Enum)
 
 
 def _is_plain_key(key: Any) -> bool:

@@ -1,6 +1,5 @@
 """compile: record a function once, and replay an optimised plan of it."""
 
-import enum
 import functools
 import weakref
 from collections.abc import Callable
@@ -10,7 +9,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from . import _native
-from ._bridge import Bridge, LastingBridge
+from ._bridge import CONSTANTS, Bridge, LastingBridge
 from ._indexing import traceable
 from ._settings import integer
 from ._surroundings import Watched, is_recording
@@ -19,8 +18,6 @@ from ._transformed import Transformed
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, enum.Enum)
-
 
 class _CannotReplayError(Exception):
     pass
@@ -28,7 +25,7 @@ class _CannotReplayError(Exception):
 
 class _Arguments(LastingBridge):
     def lower_object(self, leaf: Any) -> Any:
-        if isinstance(leaf, _CONSTANTS):
+        if isinstance(leaf, CONSTANTS):
             return self.lower_constant(leaf)
         if type(leaf) is not complex:
             raise _CannotReplayError(f"an argument is of the class {type(leaf).__name__}")
@@ -37,7 +34,7 @@ class _Arguments(LastingBridge):
 
 class _Results(Bridge):
     def lower_object(self, leaf: Any) -> Any:
-        if isinstance(leaf, _CONSTANTS):
+        if isinstance(leaf, CONSTANTS):
             return self.lower_constant(leaf)
         if torch.is_tensor(leaf) and is_recording():  # it would lose its class, even in this call
             raise _CannotReplayError(f"a result is of the class {type(leaf).__name__}")
@@ -66,7 +63,7 @@ class Compiled(Generic[P, R]):
         return self._watched.labelled(self._arguments.lower((args, kwargs)))
 
     def _run(self, *lowered: Any) -> Any:
-        args, kwargs = self._arguments.lift(Watched.unlabelled(lowered))
+        args, kwargs = self._arguments.lift(Watched.unlabelled(lowered)[0])
         return self._results.lower(self._watched(*args, **kwargs))
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -9,20 +9,15 @@ import operator
 import pickle
 import random
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from . import _indexing, _native
-from ._bridge import Bridge, LastingBridge
+from . import _native
 from ._reachable import reachable_from
-from ._subclasses import changes_functions
-from ._transformed import Transformed
 
 is_recording = _native.functions["is_recording"]
 note_unseen = _native.functions["note_unseen"]
@@ -108,20 +103,23 @@ class Watched:
         self._func = func
         self._known = _Modules()
 
-    def labelled(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Lowered arguments, with the label of the present state unless that is the first."""
+    def labelled(self, args: tuple[Any, ...], extra: Any = ()) -> tuple[Any, ...]:
+        """Lowered arguments, and one more if there is a label for the state, or an `extra`."""
         label = ""
         if self._known.modules:
             self._known = self._known.updated()
             label = self._known.label()
         if torch._C._len_torch_function_stack():
             label += str(_function_modes())
-        return (*args, {_LABEL + label: ()}) if label else args
+        return (*args, {_LABEL + label: extra}) if label or extra != () else args
 
     @staticmethod
-    def unlabelled(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def unlabelled(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
+        """The arguments of `labelled`."""
         last = args[-1] if args else None
-        return args[:-1] if type(last) is dict and next(iter(last), "").startswith(_LABEL) else args
+        if type(last) is dict and next(iter(last), "").startswith(_LABEL):
+            return args[:-1], *last.values()
+        return args, ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_recording():
@@ -138,43 +136,3 @@ class Watched:
         if _random_states(generators) != before:
             note_unseen("the function draws random numbers from Python or NumPy")
         return result
-
-
-class _SubclassError(Exception):
-    pass
-
-
-class _PlainTensors(LastingBridge):
-    def lower_object(self, leaf: Any) -> Any:
-        if changes_functions(leaf):
-            raise _SubclassError
-        return leaf
-
-
-class Lasting(Transformed):
-    """For a binding whose function records one example, and keeps that between calls."""
-
-    def __init__(self, name: str, func: Callable[..., Any], *options: Any) -> None:
-        super().__init__(name, func, *options)
-        self._bridge, self._watched = _PlainTensors(), Watched(func)
-        # The library holds `func` weakly, so that the garbage collector sees all its holders.
-        this = weakref.proxy(self)
-        self._handle = _native.functions[name](lambda *args: this._run(*args), *options)
-
-    def _run(self, *lowered: Any) -> Any:
-        callback = Bridge().callback(self._watched)
-        if not is_recording():
-            return callback(*Watched.unlabelled(lowered))
-        with _indexing.for_any_example():
-            return callback(*Watched.unlabelled(lowered))
-
-    def __call__(self, /, *args: Any) -> Any:
-        if is_dynamo_compiling():
-            return torch.compiler.disable(self.__call__)(*args)
-        try:
-            lowered = self._bridge.lower(args)
-        except _SubclassError:  # its attributes may change unseen, so no recording is kept
-            lowered = None
-        if lowered is None:
-            return super().__call__(*args)
-        return self._bridge.lift(self._handle(*self._watched.labelled(lowered)))
