@@ -58,6 +58,16 @@ def assert_each_close(found, expected):
         assert_close({name: tensor[i] for name, tensor in found.items()}, gradients)
 
 
+class Restrided(torch.autograd.Function):
+    """Gives a tensor and its cotangent the usual strides, in dims of size 1 too."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone(memory_format=torch.contiguous_format)
+
+    backward = forward
+
+
 class Trial:
     """A model, with a few batches and the loop's gradients for them."""
 
@@ -103,11 +113,13 @@ class Trial:
             found = torch.autograd.grad(loss, list(self.tracked.values()), materialize_grads=True)
             return dict(zip(self.tracked, found, strict=True))
 
-        # libtorch's gradient of batch norm is wrong on a batch of one in some layouts.
+        # libtorch's gradient of batch norm is wrong on a batch of one in some layouts of its input
+        # and its cotangent.
         with contextlib.ExitStack() as hooks:
             for module in self.model.modules():
                 if isinstance(module, torch.nn.BatchNorm2d):
-                    hooks.push(module.register_forward_pre_hook(lambda _, x: x[0].contiguous()))
+                    hooks.push(module.register_forward_pre_hook(lambda _, x: Restrided.apply(*x)))
+                    hooks.push(module.register_forward_hook(lambda _, x, y: Restrided.apply(y)))
             return [gradients(i) for i in range(architectures.BATCH)]
 
     def loss(self, parameters, example):
