@@ -28,6 +28,22 @@ def images(model: nn.Module, size: int) -> Workload:
     return Workload(model.eval(), torch.randn(32, 3, size, size), torch.randint(CLASSES, (32,)))
 
 
+def mlp() -> Workload:
+    """As in workloads.c."""
+    layers = nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, CLASSES)
+    return Workload(nn.Sequential(*layers), torch.randn(128, 784), torch.randint(CLASSES, (128,)))
+
+
+def cnn() -> Workload:
+    """As in workloads.c."""
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 16, 8, 2, 3), nn.ReLU(), nn.MaxPool2d(2, 1)),
+        *(nn.Conv2d(16, 32, 4, 2), nn.ReLU(), nn.MaxPool2d(2, 1)),
+        *(nn.Flatten(), nn.Linear(512, 32), nn.ReLU(), nn.Linear(32, CLASSES)),
+    )
+    return Workload(model, torch.randn(256, 1, 28, 28), torch.randint(CLASSES, (256,)))
+
+
 def resnet() -> Workload:
     norm = functools.partial(nn.GroupNorm, 8)
     return images(torchvision.models.resnet18(num_classes=CLASSES, norm_layer=norm), 64)
