@@ -90,7 +90,7 @@ def by_forming(task: str, p: Problem) -> Call:
             return sum(g @ d.flatten(1).T for g, d in zip(rows, p.directions.values(), strict=True))
         total = torch.zeros(len(p.inputs), BINS)
         for g, (bins, signs) in zip(rows, sketch, strict=True):
-            total.scatter_add_(1, bins.expand_as(g), g.mul_(signs))
+            total.scatter_add_(1, bins.expand_as(g), g * signs)
         return total
 
     return call
