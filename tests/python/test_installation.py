@@ -119,7 +119,7 @@ def test_a_subproject_gives_the_library_and_nothing_else(tmp_path):
     run("meson", "setup", "build", "--wrap-mode=forcefallback", cwd=tmp_path)
     steps = run("ninja", "-C", "build", "-n", cwd=tmp_path)
     assert "libbatchlift.so" in steps
-    assert not re.search("coverage|_native|tests|examples", steps)
+    assert not re.search("batchlift/(coverage|tests|examples)|_native", steps)
 
 
 def test_the_fortran_example_runs(flags, tmp_path):

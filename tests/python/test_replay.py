@@ -322,7 +322,7 @@ def test_record_each_call_keeps_the_factors_and_holds_inside_compile():
         return (w * x).sum() * (scale[0] + 0 * random.random())
 
     clipped = bl.clipped_grad(loss, 1e9, record_each_call=True)
-    with pytest.warns(UserWarning, match="eagerly: the function clips with record_each_call"):
+    with pytest.warns(UserWarning, match="eagerly: the function uses record_each_call"):
         warnings.filterwarnings("error", "clipped_grad")
         for f in clipped, bl.compile(clipped):
             for scale[0] in (1.0, 1.0, 1.0, 5.0):
