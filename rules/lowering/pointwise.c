@@ -193,6 +193,7 @@ static const lowering_entry table[] = {
     {"leaky_relu",          ARITHMETIC("where(0 < a, a, a * b)")},
     {"leaky_relu_backward", ARITHMETIC("where(0 < b, a, a * c)")},
     {"hardtanh",            ARITHMETIC("min(max(a, b), c)")},
+    {"hardtanh_backward",   ARITHMETIC("where((c < b) * (b < d), a, 0)")},
     {"tanh",                ARITHMETIC("tanh(a)")},
     {"tanh_backward",       ARITHMETIC("a * (1 - b * b)")},
     {"sigmoid",             ARITHMETIC(SIGMOID("a"))},

@@ -29,6 +29,23 @@ static bool suits_kernel(const lowering *l, const strided *a, const strided *b) 
            (rows < LARGE_SIDE || depth < LARGE_SIDE || columns < LARGE_SIDE);
 }
 
+/* A long product with a small result has too few tiles for the threads, and reads its operands from
+ * memory once for each. So its terms are cut into slices that fit the cache, and those are added.
+ */
+static strided add_sliced_product(const lowering *l, strided a, strided b) {
+    enum { SMALL_RESULT = 64 * 64, SHORTEST_SLICE = 2048, MOST_SLICES = 64 };
+    int64_t rows = a.sizes[0], columns = b.sizes[1], slices = 1, length = a.sizes[1];
+    bool suits =
+        a.rank == 2 && takes_floats(l) && rows > 1 && columns > 1 && rows * columns <= SMALL_RESULT;
+    while (suits && length % 2 == 0 && length / 2 >= SHORTEST_SLICE && slices < MOST_SLICES)
+        slices *= 2, length /= 2;
+    if (slices == 1)
+        return add_matrix_product(l->plan, a, b);
+    a = view_transposed(view_shaped(l->plan, a, 3, (int64_t[]){rows, slices, length}), 0, 1);
+    b = view_shaped(l->plan, b, 3, (int64_t[]){slices, length, columns});
+    return add_reduction(l->plan, OP_ADD, add_matrix_product(l->plan, a, b), 1);
+}
+
 /* The last two tensors are the factors. A third before them is added, unless its factor is 0. */
 static bool lower_product(lowering *l) {
     bool adds = l->node->op->param_count > 2;
@@ -38,8 +55,7 @@ static bool lower_product(lowering *l) {
     if (!suits_kernel(l, &a, &b))
         return false;
     strided shape = strided_shape(result_ref(l, 0));
-    strided result =
-        view_shaped(l->plan, add_matrix_product(l->plan, a, b), shape.rank, shape.sizes);
+    strided result = view_shaped(l->plan, add_sliced_product(l, a, b), shape.rank, shape.sizes);
     if (!adds)
         return set_result(l, 0, result);
     double beta = bl_as_float(arg(l->node, "beta"));

@@ -167,7 +167,10 @@ void choose_layout(const plan *p, step *s, int64_t *keys) {
 
 /* Rough cycles an element, with loop `d` innermost. */
 static double column_cost(const step *s, int d) {
-    double cost = 0, size = (double)at_most(s->sizes[d], TILE);
+    enum { CYCLES_FOR_TILE = 100 };
+    int rows = s->rank - (d == s->rank - 1 ? 2 : 1);
+    int64_t tile = at_most(s->sizes[d] * (rows < 0 ? 1 : s->sizes[rows]), TILE);
+    double cost = CYCLES_FOR_TILE / (double)tile, size = (double)at_most(s->sizes[d], TILE);
     for (int i = 0; i < s->operand_count; i++) {
         int64_t stride = s->operands[i].strides[d];
         cost += stride > 1 ? (i ? 1 : 1.5) : (stride || i ? 3 : 10) / size;

@@ -13,7 +13,7 @@
  * op, so it is more for a large or a deep model. A GPU needs large chunks to keep it busy. A
  * pairwise statistic runs each chunk again for each one before it. */
 enum { CPU_CHUNK_BYTES = 32 << 20, GPU_CHUNK_BYTES = 512 << 20, PAIRWISE_ROOM = 8 };
-enum { CHUNK_BYTES_PER_WEIGHT_BYTE = 8, CHUNK_BYTES_PER_OP = 512 << 10 };
+enum { CHUNK_BYTES_PER_WEIGHT_BYTE = 8, CHUNK_BYTES_PER_OP = 1 << 20 };
 
 /* The rounding error of a sum grows with the number of terms that are added in turn. So chunks are
  * limited, and the sum of a run of them goes to a total in double precision. */

@@ -131,6 +131,15 @@ TEST_ROUNDS(products_of_any_size_and_layout, 30) {
     check_native(bl_op("matmul"), BL_TUPLE(a, DRAW(sizes[1])), 2e-4, "mv");
 }
 
+TEST_ROUNDS(long_products_with_small_results_are_sliced, 6) {
+    uint64_t state = (uint64_t)_i;
+    int64_t depth = pick(&state, 2048, 3000) << _i;
+    bl_value a = scrambled(&state, BL_TUPLE(pick(&state, 2, 20), depth));
+    bl_value b = scrambled(&state, BL_TUPLE(depth, pick(&state, 2, 20)));
+    bl_value listing = check_within(bl_op("mm"), BL_TUPLE(bl_abs(a), bl_abs(b)), 2e-4, "mm");
+    ck_assert_int_eq(strstr(bl_as_string(listing), "reduced by +") != NULL, _i > 0);
+}
+
 /* A function's result, and its gradient in its first argument. */
 static bl_value result_and_gradients(bl_value args, void *f) {
     bl_value both = bl_apply(bl_vjp(*(bl_value *)f), args), result = bl_at(both, 0);

@@ -159,9 +159,15 @@ INLINE void reduce_tile(opcode op, const tile *t, const float *from, int64_t pit
     }
     int64_t merged = p->row_stride ? 1 : t->rows;
     for (int64_t r = 0; r < t->rows; r += merged) {
-        for (int64_t c = 0; c < t->columns; c += LANES) {
+        float *line = to + r * p->row_stride;
+        int64_t whole = merged == 1 && p->column_stride == 1 ? t->columns / LANES * LANES : 0;
+        const bool first = t->first;
+        for (int64_t c = 0; c < whole; c += LANES)
+            store(line + c,
+                  combined(op, load(from + r * pitch + c), first ? identity : load(line + c)));
+        for (int64_t c = whole; c < t->columns; c += LANES) {
             int64_t count = least(t->columns - c, LANES);
-            float *at = to + r * p->row_stride + c * p->column_stride;
+            float *at = line + c * p->column_stride;
             vec total = identity;
             for (int64_t i = r; i < r + merged; i++)
                 total = combined(op, total, load_some(from + i * pitch + c, count));
