@@ -12,6 +12,8 @@ enum { EXACT_SIZES = 2, STEADY_CALLS = 3, MOST_FAMILIES = 64 };
 
 typedef struct ladder {
     bl_value in_dims, out_dims, families;
+    /* Owns an _Atomic int64_t: 0, or the size that has kept coming, which needs no family. */
+    bl_value steady_size;
 } ladder;
 
 /* The calls that differ in their batch size alone. Threads may race for it, which costs a recording
@@ -23,7 +25,22 @@ typedef struct family {
 } family;
 
 bl_value ladder_new(bl_value in_dims, bl_value out_dims) {
-    return PACK(ladder, in_dims, out_dims, cache_new(MOST_FAMILIES));
+    _Atomic int64_t *steady = memory_new(1, sizeof *steady);
+    return PACK(ladder, in_dims, out_dims, cache_new(MOST_FAMILIES),
+                steady ? object_new((void *)steady, memory_free) : OUT_OF_MEMORY);
+}
+
+/* That of the first mapped tensor, or 0. */
+static int64_t first_size(bl_value tree, bl_value in_dims) {
+    if (is_tensor(tree) && bl_kind_of(in_dims) == BL_KIND_INT) {
+        int64_t at = wrap_dim(bl_as_int(in_dims), bl_rank(tree));
+        return at >= 0 && at < bl_rank(tree) ? bl_size(tree, at) : 0;
+    }
+    int64_t size = 0;
+    for (size_t i = 0; !size && !is_none(in_dims) && i < item_count(tree); i++)
+        size =
+            first_size(items_of(tree)[i], i < item_count(in_dims) ? items_of(in_dims)[i] : in_dims);
+    return size;
 }
 
 static int64_t rung_for(int64_t size) {
@@ -100,6 +117,9 @@ static bool is_exact(family *self, int64_t size) {
 bl_value ladder_call(bl_value packed, bl_value (*run)(bl_value state, bl_value args, bool *is_pure),
                      bl_value state, bl_value args) {
     ladder self = UNPACK(ladder, packed);
+    _Atomic int64_t *steady = object_payload(self.steady_size, memory_free);
+    if (*steady && *steady == first_size(args, self.in_dims))
+        return run(state, args, NULL);
     while (is_tuple(self.in_dims) && item_count(self.in_dims) < item_count(args))
         TRY(self.in_dims = tuple_append(self.in_dims, BL_NONE));
     batch sizes = {0};
@@ -108,6 +128,7 @@ bl_value ladder_call(bl_value packed, bl_value (*run)(bl_value state, bl_value a
     bool is_pure = false;
     sizes.padded = rung_for(sizes.size);
     bool pads = known && !is_exact(known, sizes.size) && sizes.padded != sizes.size;
+    *steady = known && known->streak == STEADY_CALLS ? sizes.size : 0;
     if (pads) {
         scope = bl_enter();
         bl_value result =

@@ -83,8 +83,8 @@ static bl_value run_functions(chunk_way way, bl_value both) {
         return bl_apply(way.planned, both);
     bl_value result = bl_apply(way.quick, both);
     TRY(result);
-    bool right = bl_as_float(UNPACK(chunk_result, result).outlier_count) == 0;
-    return right ? result : bl_apply(way.careful, both);
+    const float *outliers = bl_data_ptr(UNPACK(chunk_result, result).outlier_count);
+    return outliers && *outliers == 0 ? result : bl_apply(way.careful, both);
 }
 
 bl_value run_way(bl_value way, bl_value operands, bl_value args) {

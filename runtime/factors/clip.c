@@ -119,7 +119,7 @@ static bl_value clip_layer(const chunk *c, bl_value max_norm) {
     if (c->is_careful)
         return PACK(chunk_result, w.norms, sums);
     return PACK(chunk_result, measured.norm, sums,
-                bl_sum(bl_where(w.ordinary, 0, bl_ones_like(measured.norm))));
+                bl_sum(bl_where(w.ordinary, 0, bl_ones_like(measured.norm, BL_FLOAT32))));
 }
 
 /* The items of a tuple like the parameters that belong to a layer. */

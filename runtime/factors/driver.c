@@ -135,18 +135,20 @@ bl_value tally_batch(const batch *b) {
     return is_none(b->group_ids) ? tally_examples(b) : tally_groups(b);
 }
 
-/* Of (a sum, its parameter). */
-static bl_value in_result_dtype(bl_value pair, void *options) {
-    bl_value sum = bl_at(pair, 0), param = bl_at(pair, 1);
-    bl_value dtype =
-        ((const bl_clip_options *)options)->float32_sum ? summing_dtype(param) : bl_dtype_of(param);
-    return cast(sum, is_complex(sum) ? dtype : real_dtype(dtype));
-}
-
 bl_value finished_sums(const batch *b, bl_value sums) {
-    bl_clip_options options = request_of(b->request)->options;
-    sums = bl_tree_map(bl_fn(in_result_dtype, &options), BL_TUPLE(sums, b->params));
-    return tree_unflatten(items_of(b->args)[0], sums);
+    TRY(sums);
+    bool stays_wide = request_of(b->request)->options.float32_sum;
+    bl_value *converted = scratch(item_count(sums), sizeof *converted);
+    if (!converted)
+        return OUT_OF_MEMORY;
+    for (size_t i = 0; i < item_count(sums); i++) {
+        bl_value sum = items_of(sums)[i], param = items_of(b->params)[i];
+        bl_value dtype = stays_wide ? summing_dtype(param) : bl_dtype_of(param);
+        converted[i] = cast(sum, is_complex(sum) ? dtype : real_dtype(dtype));
+    }
+    bl_value leaves = with_items(sums, converted);
+    TRY(leaves);
+    return tree_unflatten(items_of(b->args)[0], leaves);
 }
 
 bl_value finish_rows(const batch *b, tally found) {

@@ -45,7 +45,7 @@ typedef struct chunk {
 typedef struct chunk_result {
     bl_value each;          /* a tree with a row for each example, or none */
     bl_value sums;          /* a tuple like `params` in at least the summing dtypes, or none */
-    bl_value outlier_count; /* of a chunk that is not careful */
+    bl_value outlier_count; /* a float32, of a chunk that is not careful */
     bl_value aux, outputs;  /* these are the driver's to set; see by_products */
 } chunk_result;
 
