@@ -143,12 +143,22 @@ bl_value batch_take_singly(level *base, const char *reason, bl_value refusal) {
                : batch_split_by(self, NULL, reason);
 }
 
+/* What a rule has refused on the host, a GPU's kernel may refuse by an assertion, which ends the
+ * process's use of the device. So there an op runs again only if the examples' shapes may differ.
+ */
+static bool may_run_singly(const batch_call *c) {
+    for (tensor_walk walk = walk_tensors(c->op, c->given); next_tensor(&walk);)
+        if (meta_of(walk.tensor).device_type != SHIM_CPU)
+            return op_shape_varies(c->op, c->given);
+    return true;
+}
+
 bl_value batch_after_failure(batch_call *c, bl_value error) {
     batch_level *self = c->level;
     shim_failure failure = failure_class(error);
     if (self->fallback == BL_FALLBACK_ERROR || self->size == 0 || !is_none(self->split.read) ||
         failure == SHIM_OUT_OF_MEMORY || failure == SHIM_GUARD_FAILED ||
-        failure == SHIM_HOST_EXCEPTION)
+        failure == SHIM_HOST_EXCEPTION || !may_run_singly(c))
         return error;
     self->failed_op = c->op;
     if (c->op->written_params || op_draws(c->op, c->given) || bl_failed(batch_one_example(c, 0)))

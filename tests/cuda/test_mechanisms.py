@@ -91,8 +91,13 @@ BAD_CALLS = {
     "the start": lambda: vmap(lambda x, i: x.narrow(0, i, 2))(
         torch.ones(2, 3).cuda(), cuda([0, 2])
     ),
-    "different numbers": lambda: vmap(torch.nonzero)(cuda([[1, 1], [0, 0]])),
+    "different numbers": lambda: vmap(torch.nonzero, fallback="error")(cuda([[1, 1], [0, 0]])),
 }
+
+
+def test_examples_may_select_different_numbers_of_elements():
+    found = vmap(lambda x: x.nonzero().sum(), fallback="allow")(cuda([[1, 1, 1], [0, 1, 0]]))
+    assert found.tolist() == [3, 1]
 
 
 @pytest.mark.parametrize("message", BAD_CALLS)

@@ -24,7 +24,7 @@ EXACT = [
 
 def bfloat16s(*shape):
     x = torch.randn(*shape).bfloat16()
-    for special in torch.nan, torch.inf, -0.0, 0.1, 0.3, 3.39e38:
+    for special in torch.nan, torch.inf, -0.0, 0.1, 0.3, torch.finfo(x.dtype).max:
         x.view(-1)[torch.randint(x.numel(), (3,))] = special
     return x
 

@@ -147,7 +147,7 @@ def test_a_transformed_function_keeps_its_signature(tmp_path):
     (tmp_path / "mypy.ini").write_text(
         "[mypy]\n[mypy-torch.*,numpy.*]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
     )
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "user.py"]
+    command = ["mypy", "--python-executable", sys.executable, "--follow-imports=silent", "user.py"]
     said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     assert 'user.py:3: error: Argument 1 to "__call__"' in said
 

@@ -136,7 +136,7 @@ def test_a_singular_example_is_an_error_or_is_marked():
     compiled = bl.compile(marked)
     assert has_lanes(checked, xs)
     assert has_lanes(compiled, xs)
-    xs[33, :, 1] = 0
+    xs[33, :, 1] = xs[33, 1] = 0  # libtorch may number the pivots of the transpose
     with pytest.raises(torch.linalg.LinAlgError, match="singular"):
         checked(xs)
     found, expected = compiled(xs), marked(xs)

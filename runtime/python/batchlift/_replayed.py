@@ -75,7 +75,7 @@ class Statistic(Transformed):
 
     def _readable(self, setting: Any) -> Any:
         if isinstance(setting, numbers.Real):
-            return setting if type(setting) is int else float(setting)
+            return int(setting) if isinstance(setting, numbers.Integral) else float(setting)
         if torch.is_tensor(setting) or not hasattr(setting, "__float__"):
             return setting
         with torch.inference_mode(False):
