@@ -161,7 +161,8 @@ bl_value batch_after_failure(batch_call *c, bl_value error) {
         failure == SHIM_HOST_EXCEPTION || !may_run_singly(c))
         return error;
     self->failed_op = c->op;
-    if (c->op->written_params || op_draws(c->op, c->given) || bl_failed(batch_one_example(c, 0)))
+    if (op_writes(c->op, c->given) || op_draws(c->op, c->given) ||
+        bl_failed(batch_one_example(c, 0)))
         return error;
     TRY(batch_split_by(self, NULL, c->op->stem));
     return batch_after_split(self, c->op, c->given);

@@ -340,3 +340,12 @@ def test_large_products_are_right_whatever_becomes_of_them(shape, finish):
         expected = each(lambda x: f(x, plain_grad), xs)
         for call in vmap(f), compiled, compiled:
             assert_close(call(xs), expected)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d])
+def test_a_refused_update_of_running_statistics_leaves_them_alone(kind):
+    norm = kind(2, track_running_stats=True)
+    with pytest.raises(RuntimeError, match="share"):
+        vmap(norm)(torch.randn(4, 1, 2, 5))
+    assert norm.running_mean.tolist() == [0, 0]
+    assert norm.running_var.tolist() == [1, 1]
