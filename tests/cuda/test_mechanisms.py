@@ -88,7 +88,7 @@ def cuda(values):
 BAD_CALLS = {
     "out of range": lambda: vmap(F.embedding)(cuda([[0], [2]]), torch.ones(2, 2, 3).cuda()),
     "class label": lambda: vmap(lambda label: F.one_hot(label, 3))(cuda([0, 5])),
-    "the start": lambda: vmap(lambda x, i: x.narrow(0, i, 2))(
+    "exceeds dimension size": lambda: vmap(lambda x, i: x.narrow(0, i, 2))(
         torch.ones(2, 3).cuda(), cuda([0, 2])
     ),
     "different numbers": lambda: vmap(torch.nonzero, fallback="error")(cuda([[1, 1], [0, 0]])),
