@@ -129,11 +129,6 @@ static bl_value add_run(const grouping *job, batch *groups, int64_t start, int64
     return bl_tensor(BL_INT64, sizes, job->numbers);
 }
 
-static bl_value members_in_turn(bl_value leaf, void *unused) {
-    (void)unused;
-    return is_none(leaf) ? leaf : bl_flatten(leaf, 0, 1);
-}
-
 /* Appends portions of the groups' aux as portions of the examples'. */
 static bl_value with_members_aux(bl_value all, bl_value portions, bl_value positions_of_runs) {
     for (size_t i = 0; i < item_count(portions); i++) {
@@ -144,9 +139,8 @@ static bl_value with_members_aux(bl_value all, bl_value portions, bl_value posit
             bl_value positions = items_of(positions_of_runs)[run];
             positions =
                 is_none(p.positions) ? positions : bl_index_select(positions, 0, p.positions);
-            all = tuple_append(all,
-                               PACK(portion, tree_map(items_of(p.rows)[run], members_in_turn, NULL),
-                                    bl_flatten(positions)));
+            all = tuple_append(
+                all, PACK(portion, as_one_batch(items_of(p.rows)[run]), bl_flatten(positions)));
         }
     }
     return all;

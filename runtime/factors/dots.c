@@ -64,7 +64,7 @@ static bl_value dots_of(const chunk *c, bl_value pieces, bl_value param, bl_valu
     if (!suits_factors(&c->asked->kind->costs, pieces, param, (double)count))
         return bl_mm(formed_rows(pieces, param), bl_t(directions));
     factored f = UNPACK(factored, pieces);
-    int64_t columns = bl_size(is_none(f.left) ? f.values : f.right, 2);
+    int64_t columns = columns_of(f);
     directions = bl_reshape(directions, BL_TUPLE(count, -1, columns));
     bl_value dots = is_none(f.left) ? BL_NONE : product_dots(f, directions);
     if (is_none(f.rows))

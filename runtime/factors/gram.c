@@ -10,7 +10,6 @@
 #include "factors/chunks.h"
 #include "factors/examples.h"
 #include "factors/inner.h"
-#include "value/tree.h"
 #include "vmap/chunks.h"
 
 #include <batchlift/ops.h>
@@ -19,15 +18,10 @@
 
 /* One chunk ------------------------------------------------------------------------------------ */
 
-static bl_value outputs_as_examples(bl_value leaf, void *unused) {
-    (void)unused;
-    return is_none(leaf) ? leaf : bl_flatten(leaf, 0, 1);
-}
-
 /* The operand is none, or the number of outputs if the chunk is all that there is. It then gives
  * the matrix, and otherwise its pieces. */
 static bl_value reduce_gram(const chunk *c) {
-    bl_value pieces = tree_map(c->pieces, outputs_as_examples, NULL);
+    bl_value pieces = as_one_batch(c->pieces);
     if (is_none(c->operands))
         return PACK(chunk_result, pieces);
     bl_value all = BL_TUPLE(PACK(gradients, pieces, bl_int(c->size * bl_as_int(c->operands))));

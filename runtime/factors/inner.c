@@ -53,20 +53,15 @@ static bl_value joined(bl_value all, bl_value *parts) {
     return bl_cat(bl_tuple(item_count(all), parts));
 }
 
-static int64_t column_count(bl_value pieces) {
-    factored f = UNPACK(factored, pieces);
-    return bl_size(is_none(f.left) ? f.values : f.right, 2);
-}
-
 /* Whether all have factors of a matrix with `*columns`, which is 0 until one is met. */
 static bool all_factored(bl_value all, size_t index, int64_t *columns) {
     for (size_t k = 0; k < item_count(all); k++) {
         bl_value pieces = pieces_at(all, k, index);
         if (is_none(pieces))
             continue;
-        if (!is_tuple(pieces) || (*columns && *columns != column_count(pieces)))
+        if (!is_tuple(pieces) || (*columns && *columns != columns_of(UNPACK(factored, pieces))))
             return false;
-        *columns = column_count(pieces);
+        *columns = columns_of(UNPACK(factored, pieces));
     }
     return true;
 }

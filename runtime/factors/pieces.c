@@ -1,6 +1,8 @@
 /* Makes pieces, forms them, and takes their weighted sums. */
 #include "factors/pieces.h"
 
+#include "value/tree.h"
+
 #include <batchlift/ops.h>
 #include <float.h>
 
@@ -117,11 +119,24 @@ bl_value piece_of(const gradient_recipe *how, bl_value output, bl_value param) {
 
 /* A batch of pieces ---------------------------------------------------------------------------- */
 
+int64_t columns_of(factored f) {
+    return bl_size(is_none(f.left) ? f.values : f.right, 2);
+}
+
+static bl_value first_dims_merged(bl_value leaf, void *unused) {
+    (void)unused;
+    return is_none(leaf) ? leaf : bl_flatten(leaf, 0, 1);
+}
+
+bl_value as_one_batch(bl_value tree) {
+    return tree_map(tree, first_dims_merged, NULL);
+}
+
 bool suits_factors(const factor_costs *costs, bl_value pieces, bl_value param, double width) {
     if (!is_tuple(pieces))
         return false;
     factored f = UNPACK(factored, pieces);
-    factor_sizes sizes = {.columns = (double)bl_size(is_none(f.left) ? f.values : f.right, 2),
+    factor_sizes sizes = {.columns = (double)columns_of(f),
                           .positions = is_none(f.left) ? 0 : (double)bl_size(f.left, 1),
                           .lookups = is_none(f.rows) ? 0 : (double)bl_size(f.rows, 1)};
     sizes.rows = (double)bl_numel(param) / sizes.columns;

@@ -48,4 +48,10 @@ factored balanced(factored f);
 /* The gradient of one of a batch of pieces, in double precision and the shape of `param`. */
 bl_value formed_gradient(bl_value pieces, int64_t example, bl_value param);
 
+/* Of the matrix that a batch of factors stands for. */
+int64_t columns_of(factored f);
+
+/* [A, B, ...] -> [A*B, ...] for each tensor of a tree, which may also hold nones. */
+bl_value as_one_batch(bl_value tree);
+
 #endif

@@ -113,7 +113,7 @@ static bl_value add_sketch(const chunk *c, sketching *s, size_t index) {
     bl_value of_columns = bl_narrow(items_of(c->operands)[index], 0, rows, columns);
     factored f = UNPACK(factored, is_tuple(pieces) ? pieces : BL_NONE);
     if (!suits_factors(&c->asked->kind->costs, pieces, param, (double)s->bins) ||
-        bl_size(is_none(f.left) ? f.values : f.right, 2) != columns) {
+        columns_of(f) != columns) {
         TRY(add_coded(s, bl_flatten(bl_add(bl_unsqueeze(of_rows, 1), of_columns)),
                       formed_rows(pieces, param)));
         return s->spectrum;

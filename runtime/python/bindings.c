@@ -144,7 +144,7 @@ BINDING(export_onnx) {
                           .input_names = ARG(4), .output_names = ARG(5));
 }
 
-/* From the tuple `args`, which is an Options of _statistics.py. */
+/* From the tuple `args`, which is an Options of _replayed.py. */
 static bl_clip_options clip_options(bl_value args) {
     return (bl_clip_options){sizeof(bl_clip_options),
                              .in_dims = ARG(0),
